@@ -1,0 +1,92 @@
+"""Compiling, timing and checking contenders side by side."""
+
+import os
+import platform
+import re
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# (steps, batch, units)
+GRID = [
+    (1000, 1, 32),
+    (1000, 1, 128),
+    (500, 1, 512),
+    (200, 8, 256),
+    (200, 16, 32),
+    (200, 32, 128),
+    (100, 64, 256),
+    (100, 128, 512),
+]
+BRIEF = [(12, 2, 8)]
+INPUTS = 16
+
+
+class Compiled:
+    """A function compiled for its arguments. Calling it waits for the result."""
+
+    def __init__(self, function, *arguments):
+        self.arguments = arguments
+        start = time.perf_counter()
+        self.executable = jax.jit(function).lower(*arguments).compile()
+        self.compile_seconds = time.perf_counter() - start
+        self.temporary_bytes = self.executable.memory_analysis().temp_size_in_bytes
+
+    def __call__(self):
+        return jax.block_until_ready(self.executable(*self.arguments))
+
+
+def milliseconds(contenders, rounds=3, seconds=0.08):
+    """Each one's best median over interleaved rounds, so that drift hits all alike."""
+    medians = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            run()
+            times = []
+            while sum(times) < seconds or len(times) < 2:
+                start = time.perf_counter()
+                run()
+                times.append(time.perf_counter() - start)
+            medians[name].append(np.median(times))
+    return {name: 1e3 * float(min(times)) for name, times in medians.items()}
+
+
+def require_agreement(name, gradient, expected):
+    """The tolerance leaves room for the TF32 products that GPUs use by default."""
+    limit = 1e-3 if jax.default_backend() == "cpu" else 2e-2
+    error = np.abs(np.asarray(gradient) - expected).max() / np.abs(expected).max()
+    if not error < limit:
+        raise SystemExit(f"The gradient of {name} differs by {error:.1e}.")
+
+
+def geometric_mean(values):
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+def product_rate():
+    """GFLOP/s in a large float32 matrix product."""
+    n = 2048 if jax.default_backend() == "cpu" else 8192
+    square = Compiled(jnp.matmul, normal(0, n, n), normal(1, n, n))
+    return 2e-6 * n**3 / milliseconds({"product": square})["product"]
+
+
+def hardware():
+    name = jax.devices()[0].device_kind
+    if jax.default_backend() == "cpu":
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        name = f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
+    return f"JAX {jax.__version__} on {name}"
+
+
+def print_row(*cells, header=False):
+    print("| " + " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells) + " |")
+    if header:
+        print("|" + "---|" * len(cells), flush=True)

@@ -1,0 +1,118 @@
+"""The forward pass, the adjoint and the gradient. No autodiff runs through time here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_bptt.classic import terms
+from jax_bptt.classic.terms import Elementwise, Nodes
+
+
+def forward(W: ArrayLike, x0: ArrayLike, steps: int, f: Elementwise = jnp.tanh) -> Array:
+    """The states x(k) = f(W x(k-1)) for k = 1..steps, with shape (steps, N).
+
+    Example:
+        >>> print(jb.classic.forward([[0.5]], [8.0], 3, f=lambda z: z).ravel())
+        [4. 2. 1.]
+    """
+    weights, start = terms.network(W, x0)
+    if steps < 0:
+        raise ValueError(f"steps must be zero or more, but got {steps}.")
+
+    def step(x: Array, _: None) -> tuple[Array, Array]:
+        x = f(weights @ x)
+        return x, x
+
+    return lax.scan(step, start, length=steps)[1]
+
+
+def loss(states: ArrayLike, targets: ArrayLike, observed: Nodes) -> Array:
+    """E = 1/2 sum_k sum_{i in observed} (x_i(k) - d_i(k))^2.
+
+    `targets` has shape (K, len(observed)). A NaN in it is a missing target.
+    """
+    return jnp.sum(terms.errors(states, targets, observed) ** 2) / 2
+
+
+def adjoint(
+    W: ArrayLike,
+    x0: ArrayLike,
+    states: ArrayLike,
+    targets: ArrayLike,
+    observed: Nodes,
+    f: Elementwise = jnp.tanh,
+) -> Array:
+    """delta(1..K), with shape (K, N): minus the total derivative of E by x(k).
+
+        delta(k) = delta(k+1) D(k) W - e(k),    delta(K+1) = 0
+
+    Example:
+        >>> half, same = [[0.5]], lambda z: z
+        >>> states = jb.classic.forward(half, [8.0], 3, same)
+        >>> print(jb.classic.adjoint(half, [8.0], states, [[4], [2], [0]], [0], same).ravel())
+        [-0.25 -0.5  -1.  ]
+    """
+    weights, start = terms.network(W, x0)
+    x = terms.trajectory(states, start)
+    e, D = terms.errors(x, targets, observed), terms.slopes(weights, terms.previous(start, x), f)
+
+    def step(from_later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        e_k, D_before = now
+        delta = from_later - e_k
+        return (delta * D_before) @ weights, delta
+
+    return lax.scan(step, jnp.zeros_like(start), (e, D), reverse=True)[1]
+
+
+def gradient(
+    W: ArrayLike, x0: ArrayLike, targets: ArrayLike, observed: Nodes, f: Elementwise = jnp.tanh
+) -> Array:
+    """dE/dW = -sum_k D(k-1) delta(k)^T x(k-1)^T, as one matrix product."""
+    return _loss_and_gradient(W, x0, targets, observed, f)[1]
+
+
+def train_step(
+    optimizer: optax.GradientTransformation, observed: Nodes, f: Elementwise = jnp.tanh
+) -> Callable[..., tuple[Array, Any, Array]]:
+    """A jitted `step(W, opt_state, x0, targets) -> (W, opt_state, E)`, with E before the update.
+
+    Example:
+        >>> optimizer, W = optax.sgd(0.1), jnp.array([[0.5]])
+        >>> step = jb.classic.train_step(optimizer, observed=[0], f=lambda z: z)
+        >>> W, _, E = step(W, optimizer.init(W), jnp.ones(1), jnp.zeros((1, 1)))
+        >>> print(W, E)
+        [[0.45]] 0.125
+    """
+    update = optax.with_extra_args_support(optimizer).update
+
+    @jax.jit
+    def step(W: Array, opt_state: Any, x0: Array, targets: Array) -> tuple[Array, Any, Array]:
+        @jax.custom_jvp
+        def E(W: Array) -> Array:
+            return loss(forward(W, x0, len(targets), f), targets, observed)
+
+        # Line searches, as in optax.lbfgs, differentiate E. They get the adjoint too.
+        E.defjvps(lambda dW, _, W: jnp.sum(gradient(W, x0, targets, observed, f) * dW))
+        value, grad = _loss_and_gradient(W, x0, targets, observed, f)
+        updates, opt_state = update(grad, opt_state, W, value=value, grad=grad, value_fn=E)
+        return jnp.asarray(optax.apply_updates(W, updates)), opt_state, value
+
+    return step
+
+
+def _loss_and_gradient(
+    W: ArrayLike, x0: ArrayLike, targets: ArrayLike, observed: Nodes, f: Elementwise
+) -> tuple[Array, Array]:
+    weights, start = terms.network(W, x0)
+    targets = jnp.atleast_1d(jnp.asarray(targets))
+    states = forward(weights, start, len(targets), f)
+    delta = adjoint(weights, start, states, targets, observed, f)
+    before = terms.previous(start, states)
+    chex.assert_equal_shape([delta, before])
+    return loss(states, targets, observed), -(terms.slopes(weights, before, f) * delta).T @ before

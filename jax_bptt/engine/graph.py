@@ -1,0 +1,99 @@
+"""A traced step as a list of equations that can be run in any grouping."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+Atom = Var | Literal
+Values = Mapping[Var, Any]
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    """The distinct variables among `atoms`, in order."""
+    return list(dict.fromkeys(a for a in atoms if isinstance(a, Var)))
+
+
+def read(values: Values, atom: Atom) -> Any:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def aval(atom: Atom) -> Any:
+    """The shape and dtype of an atom."""
+    return atom.aval
+
+
+def size_in_bytes(atoms: Iterable[Atom]) -> int:
+    return sum(math.prod(aval(v).shape) * aval(v).dtype.itemsize for v in variables(atoms))
+
+
+def is_continuous(atom: Atom) -> bool:
+    """Whether it has a derivative: false for integers, booleans and keys."""
+    return jnp.issubdtype(aval(atom).dtype, jnp.inexact)
+
+
+def evaluate(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The results of one equation."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Equations in an order in which they can run."""
+
+    eqns: Sequence[JaxprEqn]
+
+    def needs(self, wanted: Iterable[Atom], known: Container[Var] = ()) -> list[JaxprEqn]:
+        """The equations that lead from what is known to what is wanted."""
+        missing = {v for v in variables(wanted) if v not in known}
+        chosen = []
+        for eqn in reversed(self.eqns):
+            if not missing.isdisjoint(eqn.outvars):
+                chosen.append(eqn)
+                missing.update(v for v in variables(eqn.invars) if v not in known)
+        return chosen[::-1]
+
+    def reads(self, wanted: Sequence[Atom], known: Container[Var]) -> list[Var]:
+        """The known variables that are read on the way to what is wanted."""
+        operands = [a for eqn in self.needs(wanted, known) for a in eqn.invars]
+        return [v for v in variables([*operands, *wanted]) if v in known]
+
+    def reached(self, sources: Iterable[Var]) -> set[Var]:
+        """The sources and all that depends on them."""
+        found = set(sources)
+        for eqn in self.eqns:
+            if not found.isdisjoint(variables(eqn.invars)):
+                found.update(eqn.outvars)
+        return found
+
+    def run(
+        self,
+        known: Values,
+        wanted: Sequence[Atom],
+        evaluate: Callable[[JaxprEqn, list[Any]], list[Any]] = evaluate,
+    ) -> list[Any]:
+        """Compute what is wanted, and nothing else."""
+        values = dict(known)
+        for eqn in self.needs(wanted, known):
+            results = evaluate(eqn, [read(values, a) for a in eqn.invars])
+            values.update((v, r) for v, r in zip(eqn.outvars, results) if v not in known)
+        return [read(values, a) for a in wanted]
+
+    def run_block(
+        self, fixed: Values, stacked: Values, wanted: Sequence[Atom], steps: int
+    ) -> list[Array]:
+        """`run` for many steps at once. `stacked` and the results have time as their first axis."""
+        missing = [v for v in variables(wanted) if v not in stacked]
+        used = [v for v in self.reads(missing, {*fixed, *stacked}) if v in stacked]
+        results = jax.vmap(
+            lambda now: self.run({**fixed, **dict(zip(used, now))}, missing), axis_size=steps
+        )([stacked[v] for v in used])
+        values = {**stacked, **dict(zip(missing, results))}
+        return [values[a] if isinstance(a, Var) else lax.broadcast(a.val, [steps]) for a in wanted]

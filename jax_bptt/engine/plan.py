@@ -1,0 +1,92 @@
+"""How to run a recurrence, by rules of shape and platform. docs/performance.md has the reasons."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import jax
+from jax.extend.core import Var
+
+from jax_bptt.engine.graph import aval, size_in_bytes
+from jax_bptt.engine.tracing import Step, is_weight_product
+
+Checkpoint = bool | Literal["auto"]
+
+_MIB = 2**20
+_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+_DRAWS = frozenset({"random_bits", "random_fold_in", "random_split", "random_seed"})
+
+
+class _Platform(NamedTuple):
+    block_rows: int  # Steps times batch rows in one weight-gradient product.
+    block_steps: int  # The longest block.
+    block_bytes: int  # The most that a block's intermediate values may add up to.
+    cheap_bytes: float  # Up to here, saving a product is always faster than repeating it.
+    wide_product: int  # From this inner size on, it is faster past `cheap_bytes` too.
+    checkpoint_bytes: int  # Past this, "auto" checkpoints.
+    looped_rows: float  # From this many rows on, input products stay in the forward loop.
+
+
+# On a CPU, temporaries above 32 MiB are fresh pages on every call, and touching
+# them costs as much as a product of inner size 300.
+_CPU = _Platform(512, 256, 64 * _MIB, 24 * _MIB, 384, 192 * _MIB, 4)
+_ACCELERATOR = _Platform(16384, 1024, 1024 * _MIB, math.inf, 0, 2048 * _MIB, math.inf)
+
+
+class Plan(NamedTuple):
+    """The choices for one recurrence.
+
+    Attributes:
+        block: the steps in a block.
+        checkpoint: whether only each block's first state is saved.
+        saved: what the forward pass keeps for the adjoint, besides the state.
+        ahead_forward: the primitives that the forward pass runs before its loop.
+        ahead_backward: the same for the adjoint.
+    """
+
+    block: int
+    checkpoint: bool
+    saved: Sequence[Var]
+    ahead_forward: frozenset[str]
+    ahead_backward: frozenset[str]
+
+
+def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint) -> Plan:
+    """The plan for a step whose first `state_count` inputs are its state."""
+    platform = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    eqns, state = step.graph.eqns, step.inputs[:state_count]
+    chained = step.graph.reached(state)
+    operands = [e.invars[0] for e in eqns if is_weight_product(e, step.fixed)]
+    rows = max([1, *(aval(v).shape[0] for v in operands)])
+    inner = max([0, *(aval(v).shape[1] for v in operands)])
+
+    products = [e.outvars[0] for e in eqns if e.primitive.name in _PRODUCTS]
+    costly = [v for v in products if v in chained]
+    costly += [e.outvars[0] for e in eqns if e.primitive.name == "random_bits"]
+    state_bytes, all_bytes = (steps * size_in_bytes(vs) for vs in (state, [*state, *costly]))
+    if checkpoint == "auto":
+        checkpoint = state_bytes > platform.checkpoint_bytes
+    worthwhile = inner >= platform.wide_product and all_bytes <= platform.checkpoint_bytes
+    saves = checkpoint or all_bytes <= platform.cheap_bytes or worthwhile
+
+    work = size_in_bytes(v for e in eqns for v in e.outvars)
+    block = min(platform.block_rows / rows, platform.block_steps, platform.block_bytes / (work + 1))
+    if checkpoint:
+        # A step of a block takes about eight times the memory of a block's first state.
+        block = min(math.sqrt(steps), max(block, math.sqrt(steps / 8)))
+    ahead = _DRAWS | _PRODUCTS
+    return Plan(
+        _even_block(steps, max(block, 1)),
+        checkpoint,
+        costly if saves else [],
+        _DRAWS if rows >= platform.looped_rows else ahead,
+        ahead,
+    )
+
+
+def _even_block(steps: int, target: float) -> int:
+    """A block near the target that divides the steps, if any does: a remainder compiles again."""
+    near = range(math.ceil(target / 2), min(steps, int(2 * target)) + 1)
+    divisors = [size for size in near if steps % size == 0]
+    fallback = min(steps, round(target))
+    return min(divisors, key=lambda size: abs(math.log(size / target)), default=fallback)

@@ -1,0 +1,178 @@
+"""`lax.scan`, differentiated by the adjoint."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, jaxpr_as_fun, mapped_aval
+
+from jax_bptt.engine import plan
+from jax_bptt.engine.blocks import Blocks
+from jax_bptt.engine.derivative import solve
+from jax_bptt.engine.plan import Checkpoint
+from jax_bptt.engine.recurrence import Arrays, Recurrence
+from jax_bptt.engine.tracing import must_run_stepwise, prepare
+
+Carry = TypeVar("Carry")
+
+# Outside `jit`, a step that JAX has traced before is not compiled again.
+_compiled: weakref.WeakKeyDictionary[Jaxpr, Callable[..., Arrays]] = weakref.WeakKeyDictionary()
+
+
+class _Options(NamedTuple):
+    steps: int
+    axis: int
+    unroll: int
+    checkpoint: Checkpoint
+    total: bool
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    checkpoint: Checkpoint = "auto",
+) -> tuple[Carry, Any]:
+    """`jax.lax.scan`, whose gradient comes from the adjoint.
+
+    The arguments and results are those of `lax.scan`. The gradient is the same
+    too, but the weights that `f` closes over get theirs from one product per
+    block of steps, and less is saved for the backward pass.
+
+    A step that has side effects, callbacks, a `lax.cond` or `rbg` keys cannot be
+    rescheduled. It runs as it would in `lax.scan`, and `checkpoint=True` still holds.
+
+    Args:
+        f: `f(carry, x) -> (carry, y)`.
+        init: the first carry.
+        xs: a pytree whose leaves have time as their first axis, or `None`.
+        length: the number of steps, needed if there are no `xs`.
+        reverse: run from the last step to the first.
+        unroll: steps per iteration of the compiled loops.
+        checkpoint: `True` keeps memory of order sqrt(steps) and runs the
+            forward pass twice. `"auto"` does so once the states get large.
+
+    Example:
+        >>> def total(decay):
+        ...     return jb.scan(lambda x, u: (decay * x + u, None), 0.0, jnp.ones(3))[0]
+        >>> print(jax.grad(total)(0.5))
+        2.0
+    """
+    if not reverse:
+        return scan_along(0, f, init, xs, length, unroll, checkpoint)
+    flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, 0) if jnp.ndim(x) else x)
+    carry, ys = scan_along(0, f, init, flip(xs), length, unroll, checkpoint)
+    return carry, flip(ys)
+
+
+def scan_along(
+    axis: int,
+    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any,
+    length: int | None = None,
+    unroll: int | bool = 1,
+    checkpoint: Checkpoint = "auto",
+    total: bool = False,
+) -> tuple[Carry, Any]:
+    """`scan` over inputs that have time on `axis`, without copying them.
+
+    The outputs have time first, or with `total` are summed over it.
+    """
+    check_checkpoint(checkpoint)
+    steps = _count_steps(xs, length, axis)
+    x = jax.tree.map(lambda u: mapped_aval(steps, axis, jax.typeof(u)), xs)
+    step, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
+    if steps == 0 or not _keeps_its_types(init, shapes, step.out_avals):
+        # `lax.scan` promotes a Python scalar in the carry, and explains any other mismatch.
+        none = jax.tree.map(lambda t: jnp.zeros((0, *t.shape), t.dtype), x)
+        init, ys = lax.scan(f, init, none, 0)
+        if steps == 0:
+            return init, jax.tree.map(lambda y: y.sum(0), ys) if total else ys
+        step, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
+    x0, u = jax.tree.leaves(init), jax.tree.leaves(xs)
+    unroll = steps if unroll is True or (unroll == 0 and unroll is not False) else unroll or 1
+    options = _Options(steps, axis, unroll, checkpoint, total)
+    if must_run_stepwise(step.jaxpr):
+        results = _stepwise(jaxpr_as_fun(step), x0, u, options)
+    else:
+        results = _compile(step.jaxpr)(step.consts, x0, u, options)
+    carry, ys = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return carry, ys
+
+
+def check_checkpoint(checkpoint: object) -> None:
+    if not isinstance(checkpoint, bool) and checkpoint != "auto":
+        raise ValueError(f'checkpoint must be True, False or "auto", but got {checkpoint!r}.')
+
+
+def _count_steps(xs: Any, length: int | None, axis: int) -> int:
+    shapes = [jnp.shape(x) for x in jax.tree.leaves(xs)]
+    counts = {shape[axis] if shape else None for shape in shapes}
+    counts |= set() if length is None else {int(length)}
+    count = counts.pop() if len(counts) == 1 else None
+    if count is None or count < 0:
+        raise ValueError(
+            "scan needs xs whose leaves share a leading axis, or a length, or both in agreement, "
+            f"but got xs of shapes {shapes} and length={length}."
+        )
+    return count
+
+
+def _keeps_its_types(init: Any, results: Any, result_types: list[Any]) -> bool:
+    if not isinstance(results, tuple | list) or len(results) != 2:
+        return False
+    types = zip(map(jax.typeof, jax.tree.leaves(init)), result_types)
+    same = all(a.shape == b.shape and a.dtype == b.dtype for a, b in types)
+    return same and jax.tree.structure(init) == jax.tree.structure(results[0])
+
+
+def _compile(jaxpr: Jaxpr) -> Callable[..., Arrays]:
+    if jaxpr not in _compiled:
+        run = functools.partial(_solve, weakref.ref(jaxpr))
+        _compiled[jaxpr] = jax.jit(run, static_argnums=3, inline=True)
+    return _compiled[jaxpr]
+
+
+def _solve(
+    jaxpr: Callable[[], Any], closure: Arrays, x0: Arrays, u: Arrays, options: _Options
+) -> Arrays:
+    step, n = prepare(jaxpr(), closure), len(x0)
+    chosen = plan.choose(step, n, options.steps, options.checkpoint)
+    recurrence = Recurrence(
+        step.graph,
+        weights=list(step.fixed),
+        state=step.inputs[:n],
+        inputs=step.inputs[n:],
+        next_state=step.outputs[:n],
+        outputs=step.outputs[n:],
+        blocks=Blocks(options.steps, chosen.block, options.axis),
+        plan=chosen,
+        unroll=options.unroll,
+        total=options.total,
+    )
+    return solve(recurrence, list(step.fixed.values()), x0, u)
+
+
+def _stepwise(step: Callable[..., Arrays], x0: Arrays, u: Arrays, options: _Options) -> Arrays:
+    """The step as written, under JAX's own derivative of a scan."""
+
+    def body(x: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
+        results = step(*x, *u)
+        return results[: len(x)], results[len(x) :]
+
+    def block(size: int, x: Arrays, u: Arrays, _: None) -> tuple[Arrays, Arrays]:
+        return lax.scan(body, x, u, size, unroll=options.unroll)
+
+    steps, checkpoint = options.steps, options.checkpoint is True
+    blocks = Blocks(steps, round(steps**0.5) if checkpoint else steps, options.axis)
+    x, y = blocks.scan(jax.checkpoint(block, static_argnums=0) if checkpoint else block, x0, u)
+    return [*x, *(part.sum(0) if options.total else part for part in blocks.join(y))]

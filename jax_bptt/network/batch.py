@@ -1,0 +1,94 @@
+"""A batch of sequences, and the checks of its arrays."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Batch(NamedTuple):
+    """Sequences with their targets. It is a pytree.
+
+    Attributes:
+        inputs: (batch, time, features). There may be no features.
+        targets: (batch, time, outputs), or (batch, time) for labels; with `Last` in the
+            network, without the time axis. A NaN is a missing target.
+        lengths: (batch,) integers. Later steps are padding, whatever they hold.
+        resets: (batch, time) booleans. Where true, the state returns to the
+            cell's initial state before that step.
+        weights: per step, or per step and output. They multiply the loss once. A step
+            whose weight is zero does not count, just as one without a target.
+    """
+
+    inputs: Any
+    targets: Any
+    lengths: Any = None
+    resets: Any = None
+    weights: Any = None
+
+
+def as_array(name: str, x: Any) -> Any:
+    """`x` as an array of numbers. A concrete one stays concrete, so that it can be checked."""
+    if x is None or isinstance(x, jax.Array):
+        return x
+    if isinstance(x, list | tuple) and any(map(is_traced, jax.tree.leaves(x))):
+        return jnp.asarray(x)
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of unequal length. Use jb.pad for those.") from error
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must be an array of real numbers, but has dtype {array.dtype}.")
+    return array
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_concrete(*arrays: Any) -> bool:
+    """Whether this process can read all their values now."""
+    return not any(is_traced(x) or not getattr(x, "is_fully_addressable", True) for x in arrays)
+
+
+def expect_shape(name: str, x: Any, *allowed: tuple[int, ...], meaning: str) -> None:
+    if x.shape not in allowed:
+        options = " or ".join(map(str, allowed))
+        raise ValueError(f"{name} must have shape {options}, {meaning}, but has shape {x.shape}.")
+
+
+def refuse(name: str, x: Any, wrong: np.ndarray, expected: str) -> None:
+    """Raise an error that gives the first wrong value and its position, if there is one."""
+    if wrong.any():
+        at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+        position = ", ".join(map(str, at))
+        raise ValueError(f"{name} must {expected}, but {name}[{position}] is {np.asarray(x)[at]}.")
+
+
+def live_steps(lengths: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Which entries of an array (batch, time, ...) are not padding."""
+    if lengths is None:
+        return np.broadcast_to(True, shape)
+    live = np.arange(shape[1]) < np.asarray(lengths)[:, None]
+    return np.broadcast_to(live.reshape(shape[:2] + (1,) * (len(shape) - 2)), shape)
+
+
+def checked_timing(shape: tuple[int, ...], lengths: Any, resets: Any) -> tuple[Any, Any]:
+    """`lengths` as integers and `resets` as booleans, for inputs of the given shape."""
+    batch, steps = shape[:2]
+    if (lengths := as_array("lengths", lengths)) is not None:
+        expect_shape("lengths", lengths, (batch,), meaning="one for each row")
+        if lengths.size and not jnp.issubdtype(lengths.dtype, jnp.integer):
+            raise ValueError(f"lengths must be integers, but has dtype {lengths.dtype}.")
+        if is_concrete(lengths):
+            n = np.asarray(lengths)
+            refuse("lengths", n, (n < 0) | (n > steps), f"lie in 0..{steps}, the number of steps")
+        lengths = lengths.astype(np.int32)
+    if (resets := as_array("resets", resets)) is not None:
+        expect_shape("resets", resets, (batch, steps), meaning="which is (batch, time)")
+        if resets.dtype != bool and is_concrete(resets, lengths):
+            wrong = ~np.isin(resets, (0, 1)) & live_steps(lengths, resets.shape)
+            refuse("resets", resets, wrong, "be true or false")
+        resets = resets.astype(bool)
+    return lengths, resets

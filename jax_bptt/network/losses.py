@@ -1,0 +1,39 @@
+"""Losses of one step: `loss(output, target)`.
+
+Any function of that form is a loss. It returns a scalar, or one value per entry
+of the target, which the library sums. Only the second kind can take weights per
+output, or a target that is partly missing.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+__all__ = ["binary_cross_entropy", "cross_entropy", "squared_error"]
+
+
+def squared_error(output: Array, target: Array) -> Array:
+    """(output - target)^2 / 2, for each output."""
+    return jnp.asarray(optax.l2_loss(output, target))
+
+
+def cross_entropy(output: Array, target: Array) -> Array:
+    """-log softmax(output)[target], for logits and one integer label.
+
+    Labels may be floats, so that NaN can mark a missing one. A traced label cannot
+    be refused; out of range, it makes the loss NaN.
+
+    Example:
+        >>> print(jb.losses.cross_entropy(jnp.zeros(2), 1))
+        0.6931472
+    """
+    target = jnp.expand_dims(jnp.asarray(target).astype(jnp.float32), -1)
+    hot = target == jax.lax.broadcasted_iota(jnp.float32, output.shape, output.ndim - 1)
+    picked = jnp.where(hot, jax.nn.log_softmax(output), 0).sum(-1)
+    return -picked * jnp.where(hot.any(-1), 1, jnp.nan)
+
+
+def binary_cross_entropy(output: Array, target: Array) -> Array:
+    """-t log sigmoid(y) - (1 - t) log sigmoid(-y), for each logit y and target t in [0, 1]."""
+    return jnp.asarray(optax.sigmoid_binary_cross_entropy(output, target))

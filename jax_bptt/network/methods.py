@@ -1,0 +1,71 @@
+"""The ways to run a network and to get its gradient."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_bptt.cells.base import Params, require_count
+from jax_bptt.engine.plan import Checkpoint
+from jax_bptt.engine.scan import check_checkpoint, scan_along
+from jax_bptt.network.system import System
+
+
+class Results(NamedTuple):
+    """A system's last state, the results of its steps, and the result of its `finish`."""
+
+    state: Any
+    each_step: Any
+    at_end: Any
+
+
+class Method:
+    """How to solve with dg/dx."""
+
+    truncate: int | None = None
+
+    def run(self, system: System, params: Params, total: bool = False) -> Results:
+        """Results with leaves (batch, time, ...), or with `total` their sums over time."""
+        start = system.each_row(functools.partial(system.start, params))
+        carry, results = self._scan(system, params, start, total)
+        at_end = system.each_row(functools.partial(system.finish, params), carry)
+        return Results(system.state(carry), results, at_end)
+
+    def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
+        return _adjoint_scan(system, params, start, total, "auto")
+
+
+@dataclasses.dataclass(frozen=True)
+class BPTT(Method):
+    """Backpropagation through time: the adjoint, by a reverse scan.
+
+    Attributes:
+        checkpoint: `True` gives the exact gradient in memory of order sqrt(steps),
+            for a second forward pass. `"auto"` does so once the states get large.
+        truncate: carry the state on, but cut the gradient every so many steps.
+    """
+
+    checkpoint: Checkpoint = "auto"
+    truncate: int | None = None
+
+    def __post_init__(self) -> None:
+        check_checkpoint(self.checkpoint)
+        if self.truncate is not None:
+            require_count(self, "truncate")
+
+    def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
+        return _adjoint_scan(system, params, start, total, self.checkpoint)
+
+
+def _adjoint_scan(
+    system: System, params: Params, start: Any, total: bool, checkpoint: Checkpoint
+) -> tuple[Any, Any]:
+    def step(carry: Any, now: Any) -> tuple[Any, Any]:
+        (k,), series = now
+        return system.each_row(lambda row, x, u: system.step(params, row, x, k, u), carry, series)
+
+    inputs = system.times[None], system.series
+    carry, results = scan_along(1, step, start, inputs, checkpoint=checkpoint, total=total)
+    return carry, results if total else jax.tree.map(lambda y: jnp.swapaxes(y, 0, 1), results)

@@ -1,0 +1,51 @@
+"""Splitting the rows of a batch over devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+Devices = Any
+"""A `jax.sharding.Mesh`, a sequence of devices, or `None`."""
+
+_ROWS = "batch"
+
+
+def as_mesh(devices: Devices) -> Mesh | None:
+    """All the devices along one axis."""
+    if devices is None:
+        return None
+    found = devices.devices.ravel() if isinstance(devices, Mesh) else devices
+    listed = isinstance(found, Sequence | np.ndarray) and len(found) > 0
+    if not listed or not all(isinstance(device, jax.Device) for device in found):
+        raise ValueError(f"mesh must be a Mesh or a list such as jax.devices(), not {devices!r}.")
+    return Mesh(np.array(found), (_ROWS,))
+
+
+def over_rows(mesh: Mesh, local: Callable[..., Any], by_row: Any, shared: Any, rows: Any) -> Any:
+    """`local(shared, rows, total)` on each device's rows, where `total` sums over devices.
+
+    Rows of zeros are added so that the batch divides evenly. `by_row` is a prefix of
+    the result, and true where that has rows; the rest must be the same on all devices.
+    """
+    batch = len(jax.tree.leaves(rows)[0])
+
+    def pad(x: Array) -> Array:
+        return jnp.concatenate([x, jnp.zeros_like(x, shape=(-batch % mesh.size, *x.shape[1:]))])
+
+    def unpad(has_rows: bool, part: Any) -> Any:
+        return jax.tree.map(lambda x: x[:batch], part) if has_rows else part
+
+    split, whole = PartitionSpec(_ROWS), PartitionSpec()
+    result = jax.shard_map(
+        lambda shared, rows: local(shared, rows, lambda x: lax.psum(x, _ROWS)),
+        mesh=mesh,
+        in_specs=(whole, split),
+        out_specs=jax.tree.map(lambda has_rows: split if has_rows else whole, by_row),
+        check_vma=False,
+    )(shared, jax.tree.map(pad, rows))
+    return jax.tree.map(unpad, by_row, result)
