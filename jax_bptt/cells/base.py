@@ -113,6 +113,16 @@ def float_dtype(tree: Any) -> Any:
     return max(floats, key=lambda dtype: dtype.itemsize, default=jnp.result_type(float))
 
 
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    """The tree as arrays, with the floating ones in `dtype`."""
+
+    def cast(x: Any) -> Array:
+        x = jnp.asarray(x)
+        return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return jax.tree.map(cast, tree)
+
+
 def require_count(owner: object, name: str, least: int = 1) -> None:
     """Check that a setting is a whole number, and store it as a Python int."""
     value = getattr(owner, name)

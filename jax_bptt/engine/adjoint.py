@@ -54,7 +54,7 @@ def backward(
     w, u, saved = primals
     weights, blocks, plan = dict(zip(recurrence.weights, w)), recurrence.blocks, recurrence.plan
     taps = _find_taps(recurrence, by_weights)
-    step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, by_inputs, list(dy))
+    step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, by_inputs, dy)
     state_in, inputs_in, dx_in, dy_in = inputs
     saved_out, operands_out, (dx_out, du_out, dz_out) = outputs
     wanted, tree = jax.tree.flatten((operands_out, dz_out, du_out))
@@ -62,8 +62,6 @@ def backward(
 
     def block(steps: int, carry: Any, u: Arrays, part: Any) -> tuple[Any, Arrays]:
         (dx, dw), ((start, values), seeds) = carry, part
-        if recurrence.total:
-            seeds = [lax.broadcast(seed, [steps]) for seed in dy.values()]
         if plan.checkpoint:
             _, values = recurrence.block(w, start, u, recurrence.saved, steps)
         states = _states_before(recurrence, start, values, steps)
@@ -98,15 +96,16 @@ def _trace_adjoint_step(
     weights: Values,
     taps: _Taps,
     by_inputs: Sequence[Var],
-    seeded: Sequence[int],
+    seeds: dict[int, Array],
 ) -> tuple[Step, Any, Any]:
     """One step back in time: `jax.vjp` of F by the state, the inputs and the taps.
 
     Its inputs and outputs are also returned in the groups that `adjoint_step` has them in.
+    The seed of a total is the same at every step, so it is not among the inputs.
     """
     state = [v for v in recurrence.state if is_continuous(v)]
     next_state = [a for a in recurrence.next_state if is_continuous(a)]
-    outputs = [recurrence.outputs[i] for i in seeded]
+    outputs = [recurrence.outputs[i] for i in seeds]
     wanted, tree = jax.tree.flatten(((next_state, outputs), (recurrence.saved, taps.operands)))
 
     def adjoint_step(x: Arrays, u: Arrays, dx: Arrays, dy: Arrays) -> Any:
@@ -126,9 +125,9 @@ def _trace_adjoint_step(
         zeros = [ad.zeros_like_aval(aval(v)) for v in taps.results]
         at = [known[v] for v in state], [known[v] for v in by_inputs], zeros
         _, pull_back, (saved, operands) = jax.vjp(tapped_step, *at, has_aux=True)
-        return saved, operands, pull_back((dx, dy))
+        return saved, operands, pull_back((dx, list(seeds.values()) if recurrence.total else dy))
 
-    groups = recurrence.state, recurrence.inputs, state, outputs
+    groups = recurrence.state, recurrence.inputs, state, [] if recurrence.total else outputs
     types = [[aval(a) for a in group] for group in groups]
     traced, shapes = jax.make_jaxpr(adjoint_step, return_shape=True)(*types)
     step = prepare(traced.jaxpr, traced.consts, split_products=True)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 Atom = Var | Literal
 Values = Mapping[Var, Any]
@@ -35,6 +35,14 @@ def size_in_bytes(atoms: Iterable[Atom]) -> int:
 def is_continuous(atom: Atom) -> bool:
     """Whether it has a derivative: false for integers, booleans and keys."""
     return jnp.issubdtype(aval(atom).dtype, jnp.inexact)
+
+
+def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """The equations, and all that are nested in them."""
+    for eqn in eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from walk(inner.eqns)
 
 
 def evaluate(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -13,24 +13,25 @@ from jax_bptt.engine.tracing import Step, is_weight_product
 Checkpoint = bool | Literal["auto"]
 
 _MIB = 2**20
+_FEW_ROWS = 4  # With fewer, a CPU does a product many times faster for a block than step by step.
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _DRAWS = frozenset({"random_bits", "random_fold_in", "random_split", "random_seed"})
 
 
 class _Platform(NamedTuple):
-    block_rows: int  # Steps times batch rows in one weight-gradient product.
+    block_rows: int  # The least steps times batch rows in one weight-gradient product.
+    cached_bytes: int  # A block may have more rows while each product's result stays this small.
     block_steps: int  # The longest block.
     block_bytes: int  # The most that a block's intermediate values may add up to.
     cheap_bytes: float  # Up to here, saving a product is always faster than repeating it.
     wide_product: int  # From this inner size on, it is faster past `cheap_bytes` too.
     checkpoint_bytes: int  # Past this, "auto" checkpoints.
-    looped_rows: float  # From this many rows on, input products stay in the forward loop.
 
 
 # On a CPU, temporaries above 32 MiB are fresh pages on every call, and touching
 # them costs as much as a product of inner size 300.
-_CPU = _Platform(512, 256, 64 * _MIB, 24 * _MIB, 384, 192 * _MIB, 4)
-_ACCELERATOR = _Platform(16384, 1024, 1024 * _MIB, math.inf, 0, 2048 * _MIB, math.inf)
+_CPU = _Platform(512, 768 * 1024, 256, 64 * _MIB, 24 * _MIB, 384, 192 * _MIB)
+_ACCELERATOR = _Platform(16384, 16 * _MIB, 1024, 1024 * _MIB, math.inf, 0, 2048 * _MIB)
 
 
 class Plan(NamedTuple):
@@ -51,8 +52,11 @@ class Plan(NamedTuple):
     ahead_backward: frozenset[str]
 
 
-def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint) -> Plan:
-    """The plan for a step whose first `state_count` inputs are its state."""
+def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint, lean: bool) -> Plan:
+    """The plan for a step whose first `state_count` inputs are its state.
+
+    A `lean` plan gives up about a tenth of the speed to halve the memory.
+    """
     platform = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     eqns, state = step.graph.eqns, step.inputs[:state_count]
     chained = step.graph.reached(state)
@@ -66,11 +70,16 @@ def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint) -> 
     state_bytes, all_bytes = (steps * size_in_bytes(vs) for vs in (state, [*state, *costly]))
     if checkpoint == "auto":
         checkpoint = state_bytes > platform.checkpoint_bytes
-    worthwhile = inner >= platform.wide_product and all_bytes <= platform.checkpoint_bytes
-    saves = checkpoint or all_bytes <= platform.cheap_bytes or worthwhile
+    cheap = all_bytes <= platform.cheap_bytes and not lean
+    slow_to_repeat = inner >= platform.wide_product and (platform is not _CPU or rows >= _FEW_ROWS)
+    saves = checkpoint or cheap or (slow_to_repeat and all_bytes <= platform.checkpoint_bytes)
 
     work = size_in_bytes(v for e in eqns for v in e.outvars)
-    block = min(platform.block_rows / rows, platform.block_steps, platform.block_bytes / (work + 1))
+    widest = max([1, *(size_in_bytes([v]) for v in products)])
+    block = max(platform.block_rows / rows, platform.cached_bytes / widest)
+    block = min(block, platform.block_steps, platform.block_bytes / (work + 1))
+    if lean:
+        block = min(block, max(steps / 10, inner / rows))
     if checkpoint:
         # A step of a block takes about eight times the memory of a block's first state.
         block = min(math.sqrt(steps), max(block, math.sqrt(steps / 8)))
@@ -79,7 +88,7 @@ def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint) -> 
         _even_block(steps, max(block, 1)),
         checkpoint,
         costly if saves else [],
-        _DRAWS if rows >= platform.looped_rows else ahead,
+        _DRAWS if platform is _CPU and rows >= _FEW_ROWS else ahead,
         ahead,
     )
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from jax import Array
 from jax.extend.core import Var
+from jax.interpreters import ad
 
 from jax_bptt.engine.blocks import Blocks
-from jax_bptt.engine.graph import Atom, Graph, variables
+from jax_bptt.engine.graph import Atom, Graph, aval, variables
 from jax_bptt.engine.plan import Plan
 from jax_bptt.engine.sweep import Loop
 
@@ -55,16 +56,19 @@ class Recurrence:
         shared = {} if self.total else {id(v): i for i, v in enumerate(saved)}
         others = [a for a in self.outputs if id(a) not in shared]
 
-        def block(steps: int, x: Arrays, u: Arrays, _: None) -> tuple[Arrays, Any]:
+        def block(steps: int, carry: Any, u: Arrays, _: None) -> tuple[Any, Any]:
+            x, sums = carry
             end, values = self.block(w, x, u, [*saved, *others], steps)
             values, y = values[: len(saved)], values[len(saved) :]
-            y = [part.sum(0, keepdims=True) for part in y] if self.total else y
-            return end, ((x if saving else None, values), y)
+            sums = [so_far + part.sum(0, so_far.dtype) for so_far, part in zip(sums, y)]
+            return (end, sums), ((x if saving else None, values), [] if self.total else y)
 
         def outputs(values: Arrays, y: Arrays) -> Arrays:
             rest = iter(y)
             return [values[shared[id(a)]] if id(a) in shared else next(rest) for a in self.outputs]
 
-        x, parts = self.blocks.scan(block, x0, u)
-        y = self.blocks.join([outputs(values, y) for (_, values), y in parts])
-        return x, [part.sum(0) for part in y] if self.total else y, [kept for kept, _ in parts]
+        zeros = [ad.zeros_like_aval(aval(a)) for a in self.outputs if self.total]
+        (x, y), parts = self.blocks.scan(block, (x0, zeros), u)
+        if not self.total:
+            y = self.blocks.join([outputs(values, y) for (_, values), y in parts])
+        return x, y, [kept for kept, _ in parts]

@@ -146,7 +146,7 @@ def _solve(
     jaxpr: Callable[[], Any], closure: Arrays, x0: Arrays, u: Arrays, options: _Options
 ) -> Arrays:
     step, n = prepare(jaxpr(), closure), len(x0)
-    chosen = plan.choose(step, n, options.steps, options.checkpoint)
+    chosen = plan.choose(step, n, options.steps, options.checkpoint, lean=not options.total)
     recurrence = Recurrence(
         step.graph,
         weights=list(step.fixed),

@@ -1,5 +1,6 @@
 """One block of steps, with only the truly sequential work inside the loop."""
 
+import functools
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jax_bptt.engine.graph import Atom, Graph, Values
+from jax_bptt.engine.kernel import fits_one_kernel, in_one_kernel
 
 
 class Loop(NamedTuple):
@@ -52,5 +54,10 @@ class Loop(NamedTuple):
             return results[: len(carry)], results[len(carry) :]
 
         inputs = [stacked[v] for v in early]
-        end, values = lax.scan(step, list(start), inputs, steps, self.reverse, self.unroll)
+        loop = functools.partial(
+            lax.scan, step, length=steps, reverse=self.reverse, unroll=self.unroll
+        )
+        if fits_one_kernel(graph.needs([*self.result, *kept], {*fixed, *early}), fixed):
+            loop = functools.partial(in_one_kernel, loop)
+        end, values = loop(list(start), inputs)
         return end, graph.run_block(fixed, {**stacked, **dict(zip(kept, values))}, wanted, steps)

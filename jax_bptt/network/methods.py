@@ -27,7 +27,7 @@ class Method:
     truncate: int | None = None
 
     def run(self, system: System, params: Params, total: bool = False) -> Results:
-        """Results with leaves (batch, time, ...), or with `total` their sums over time."""
+        """Results with leaves (batch, time, ...), or with `total` the sum of each."""
         start = system.each_row(functools.partial(system.start, params))
         carry, results = self._scan(system, params, start, total)
         at_end = system.each_row(functools.partial(system.finish, params), carry)
@@ -64,7 +64,10 @@ def _adjoint_scan(
 ) -> tuple[Any, Any]:
     def step(carry: Any, now: Any) -> tuple[Any, Any]:
         (k,), series = now
-        return system.each_row(lambda row, x, u: system.step(params, row, x, k, u), carry, series)
+        carry, results = system.each_row(
+            lambda row, x, u: system.step(params, row, x, k, u), carry, series
+        )
+        return carry, jax.tree.map(jnp.sum, results) if total else results
 
     inputs = system.times[None], system.series
     carry, results = scan_along(1, step, start, inputs, checkpoint=checkpoint, total=total)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_bptt.cells.base import Cell, Layer, Params, State, float_dtype
+from jax_bptt.cells.base import Cell, Layer, Params, State, cast_floats, float_dtype
 from jax_bptt.network import batch as checks
+from jax_bptt.network import shapes
 from jax_bptt.network.layers import Bidirectional, Embed, Last, Stateless
 from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.stack import Readout, Sequences
@@ -45,7 +46,7 @@ class Network:
         """Initial weights for inputs of `input_size` features, by default in JAX's float dtype."""
         if not isinstance(input_size, int | np.integer) or input_size < 0:
             raise ValueError(f"input_size must be the number of features, but got {input_size!r}.")
-        return _init(self, key, int(input_size), dtype)[0]
+        return shapes.initial_weights(self.layers, key, int(input_size), dtype)
 
     def apply(
         self,
@@ -94,19 +95,15 @@ class Network:
         def of(layer: Any, weights: Params) -> State:
             if isinstance(layer, Bidirectional):
                 return tuple(of(layer.cell, side) for side in weights)
-            return jax.tree.map(for_each_row, layer.initial_state(weights))
-
-        def for_each_row(x: Any) -> Array:
-            floating = jnp.issubdtype(jnp.result_type(x), jnp.floating)
-            x = jnp.asarray(x, float_dtype(params) if floating else None)
-            return jnp.broadcast_to(x, (batch_size, *x.shape))
+            state = cast_floats(layer.initial_state(weights), float_dtype(params))
+            return jax.tree.map(lambda x: jnp.broadcast_to(x, (batch_size, *x.shape)), state)
 
         return tuple(of(*pair) for pair in zip(self.layers, params) if is_recurrent(pair[0]))
 
     def output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the outputs, for inputs of shape (batch, time, features)."""
         batch, steps, features = input_shape
-        size = _signature(self, features)[1]
+        size = shapes.output_size(self.layers, features)
         return (batch, size) if Last() in self.layers else (batch, steps, size)
 
     def checked(
@@ -121,7 +118,11 @@ class Network:
                 f"inputs must have shape (batch, time, features), but has shape "
                 f"{jnp.shape(inputs)}. inputs[None] adds a batch; inputs[..., None] a feature."
             )
-        _check_params(self, params, inputs.shape)
+        if (size := shapes.input_size_of(self.layers, params, inputs.shape[2])) != inputs.shape[2]:
+            raise ValueError(
+                f"These params are for inputs with {size} features, but inputs has shape "
+                f"{inputs.shape}, which is (batch, time, features)."
+            )
         lengths, resets = checks.checked_timing(inputs.shape, lengths, resets)
         if isinstance(first, Embed):
             _check_tokens(first, inputs, lengths)
@@ -137,33 +138,6 @@ def _run(
     data = data._replace(keys=row_keys(key, len(data.inputs)))
     results = method.run(unroll(model.layers, params, data, method, readout), params)
     return results.each_step if results.at_end is None else results.at_end, results.state
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _init(model: Network, key: Array, size: int, dtype: Any) -> tuple[Params, Array]:
-    """The weights, and an empty array whose last axis has the size of the outputs."""
-
-    def cast(x: Any) -> Array:
-        floating = jnp.issubdtype(jnp.result_type(x), jnp.floating)
-        return jnp.asarray(x, (dtype or float) if floating else jnp.result_type(x))
-
-    params = []
-    for layer, own_key in zip(model.layers, jax.random.split(key, len(model.layers))):
-        params.append(jax.tree.map(cast, layer.init(own_key, size)))
-        size = layer.output_size(params[-1], size)
-    return tuple(params), jnp.zeros((0, size))
-
-
-@functools.lru_cache(maxsize=256)
-def _signature(model: Network, input_size: int) -> tuple[dict[str, tuple[int, ...]], int]:
-    """The shape of each weight, and the number of outputs."""
-    params, outputs = jax.eval_shape(lambda: _init(model, jax.random.key(0), input_size, None))
-    return _shapes(params), outputs.shape[1]
-
-
-def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in leaves}
 
 
 def _check_layers(layers: tuple[Any, ...]) -> None:
@@ -185,28 +159,6 @@ def _check_layers(layers: tuple[Any, ...]) -> None:
             ) from error
 
 
-def _check_params(model: Network, params: Params, input_shape: tuple[int, ...]) -> None:
-    features = input_shape[2]
-    expected, given = _signature(model, features)[0], _shapes(params)
-    if given == expected:
-        return
-    # If an axis grows with the features, it tells how many these weights were made for.
-    wider = _signature(model, features + 1)[0]
-    for name in expected.keys() & given.keys():
-        for has, needs, more in zip(given[name], expected[name], wider[name]):
-            size = features + (has - needs) // (more - needs) if more != needs else -1
-            if size >= 0 and _signature(model, size)[0] == given:
-                raise ValueError(
-                    f"These params are for inputs with {size} features, but inputs has shape "
-                    f"{input_shape}, which is (batch, time, features)."
-                )
-    name = min(n for n in expected.keys() | given.keys() if expected.get(n) != given.get(n))
-    raise ValueError(
-        f"These params are not this network's: params{name} should be "
-        f"{expected.get(name, 'absent')}, but is {given.get(name, 'absent')}."
-    )
-
-
 def _check_tokens(layer: Embed, tokens: Any, lengths: Any) -> None:
     if not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"Embed takes integer inputs, but they have dtype {tokens.dtype}.")
@@ -218,7 +170,7 @@ def _check_tokens(layer: Embed, tokens: Any, lengths: Any) -> None:
 
 def _checked_state(model: Network, params: Params, state: State, batch: int) -> State:
     expected = _state_types(model, params, batch)
-    if _shapes(state) != _shapes(expected):
+    if shapes.leaf_shapes(state) != shapes.leaf_shapes(expected):
         raise ValueError(
             f"state must have the shapes {jax.tree.map(jnp.shape, expected)}, one entry per "
             f"recurrent layer with the batch first, but has {jax.tree.map(jnp.shape, state)}."

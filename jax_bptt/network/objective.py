@@ -125,7 +125,8 @@ class Objective:
             live = jnp.asarray(True if live is None else live)
             # Past its length, a row's states must not reach the gradient, even as 0 times NaN.
             states = jax.tree.map(lambda x: jnp.where(live, x, jax.lax.stop_gradient(x)), states)
-            value = jnp.where(live, jnp.sum(self.penalty(params, states)), 0).astype(dtype)
+            value = jnp.where(live, jnp.sum(self.penalty(params, states)), 0)
+            value = value.astype(scoring.sum_dtype(dtype))
             return totals._replace(penalty=value, live=live.astype(jnp.int32))
 
         given = examples.targets, examples.weights

@@ -20,7 +20,12 @@ def score(loss: Loss, output: Array, live: Any, given: tuple[Array, Any]) -> tup
     target, weight, counts = clean(output.dtype, live, *given, whole=_is_whole(loss, output, given))
     value = jnp.asarray(loss(output, target))
     value = jnp.where(counts, value if weight is None else weight * value, 0)
-    return value.sum().astype(output.dtype), counts.any().astype(jnp.int32)
+    return value.astype(sum_dtype(output.dtype)).sum(), counts.any().astype(jnp.int32)
+
+
+def sum_dtype(dtype: Any) -> Any:
+    """Losses are added up in float32 or better."""
+    return jnp.float64 if jnp.dtype(dtype).itemsize > 4 else jnp.float32
 
 
 def clean(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Devices = Any
 """A `jax.sharding.Mesh`, a sequence of devices, or `None`."""
@@ -49,3 +49,11 @@ def over_rows(mesh: Mesh, local: Callable[..., Any], by_row: Any, shared: Any, r
         check_vma=False,
     )(shared, jax.tree.map(pad, rows))
     return jax.tree.map(unpad, by_row, result)
+
+
+def replicate(mesh: Mesh | None, tree: Any) -> Any:
+    """The tree on every device of the mesh, or on the default device."""
+    if mesh is None:
+        return jax.tree.map(jnp.asarray, tree)
+    whole = NamedSharding(mesh, PartitionSpec())
+    return jax.jit(lambda tree: tree, out_shardings=whole)(tree)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_bptt.cells.base import Cell, Layer, Params, State
+from jax_bptt.cells.base import Cell, Layer, Params, State, cast_floats
 from jax_bptt.network.layers import Embed, Last, Stateless
 from jax_bptt.network.system import System
 
@@ -106,14 +106,8 @@ class Stack:
 
     def _initial(self, params: Params) -> tuple[State, ...]:
         pairs = zip(self.layers, self.select(params))
-        return self._cast(tuple(c.initial_state(p) for c, p in pairs if isinstance(c, Cell)))
-
-    def _cast(self, tree: Any) -> Any:
-        def cast(x: Array) -> Array:
-            floating = jnp.issubdtype(jnp.result_type(x), jnp.floating)
-            return jnp.asarray(x, self.dtype) if floating else x
-
-        return jax.tree.map(cast, tree)
+        states = tuple(cell.initial_state(p) for cell, p in pairs if isinstance(cell, Cell))
+        return cast_floats(states, self.dtype)
 
     def _start(self, params: Params, row: _Row, features: Any, readout: Readout) -> _Carry:
         states = self._initial(params)
@@ -164,9 +158,9 @@ class Stack:
                 state = state if own_key is None else layer.add_noise(weights, state, own_key)
                 if nudges is not None:
                     state = jax.tree.map(_nudge, state, nudges[len(new)])
-                new.append(self._cast(state))
+                new.append(cast_floats(state, self.dtype))
                 x = layer.output(weights, new[-1], x)
-        return self._cast(x), tuple(new)
+        return x.astype(self.dtype), tuple(new)
 
     def _finish(
         self, readout: Readout, params: Params, row: _Row, carry: _Carry, data: Sequences

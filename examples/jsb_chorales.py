@@ -1,0 +1,69 @@
+"""Predict the next chord of Bach's chorales.
+
+    python examples/jsb_chorales.py jsb_chorales.json [--cell Elman]
+
+The data are from Boulanger-Lewandowski, Bengio and Vincent (2012), as the JSON file
+of the repository czhuang/JSB-Chorales-dataset. The score is the negative
+log-likelihood in nats, summed over the 88 keys and averaged over steps.
+"""
+
+import json
+import time
+from pathlib import Path
+
+import common
+import jax
+import numpy as np
+import optax
+
+import jax_bptt as jb
+
+KEYS, LOWEST_NOTE = 88, 21
+UNITS, DROPOUT, BATCH_SIZE = 200, 0.4, 8
+LOSS = jb.losses.binary_cross_entropy
+
+
+def read(path):
+    """The training, validation and test pieces, each as a batch."""
+
+    def piano_roll(piece):
+        roll = np.zeros((len(piece), KEYS), np.float32)
+        for step, chord in enumerate(piece):
+            roll[step, np.array(chord, int) - LOWEST_NOTE] = 1
+        return roll
+
+    pieces = json.loads(Path(path).read_bytes())
+    rolls = [list(map(piano_roll, pieces[name])) for name in ("train", "valid", "test")]
+    return [jb.pad([x[:-1] for x in part], [x[1:] for x in part]) for part in rolls]
+
+
+def main():
+    parser = common.parser(__doc__, "jsb_chorales.png")
+    parser.add_argument("data", help="the JSON file")
+    parser.add_argument("--cell", choices=["Elman", "GRU", "LSTM"], default="GRU")
+    args = parser.parse_args()
+    train, valid, test = read(args.data)
+
+    began, steps = time.perf_counter(), 3 if args.brief else 5000
+    model = jb.Network(getattr(jb, args.cell)(UNITS), jb.Dropout(DROPOUT), jb.Dense(KEYS))
+    rate = optax.cosine_decay_schedule(3e-3, steps)
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, weight_decay=0.1))
+    run = jb.fit(model, train, optimizer, steps, loss=LOSS, batch_size=BATCH_SIZE, validation=valid)
+    print(f"Validation {run.history.validation_loss.min():.3f} at update {run.step}")
+    score = jb.evaluate(model, run.params, test, LOSS)
+    print(f"Test {score:.3f}, after {time.perf_counter() - began:.0f} s")
+
+    curve, roll = common.panels(2)
+    common.plot_history(curve, run.history, "nats per step")
+    curve.set_ylim(6, 12)
+    length = test.lengths[0]
+    chances = jax.nn.sigmoid(model.apply(run.params, test.inputs[:1, :length])[0][0])
+    image = roll.imshow(chances.T, origin="lower", aspect="auto", cmap="Blues", vmin=0, vmax=1)
+    roll.plot(*np.nonzero(test.targets[0, :length]), ".", color="crimson", markersize=2.5)
+    roll.set(xlabel="step", ylabel="piano key", ylim=(15, 65), title="A test piece (dots)")
+    roll.figure.colorbar(image, label="predicted probability")
+    common.save_picture(args.picture)
+
+
+if __name__ == "__main__":
+    main()

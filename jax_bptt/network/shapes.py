@@ -1,0 +1,68 @@
+"""Initial weights for a stack of layers, and what their shapes tell."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_bptt.cells.base import Layer, Params, cast_floats
+
+Layers = tuple[Layer, ...]
+
+
+def initial_weights(layers: Layers, key: Array, input_size: int, dtype: Any) -> Params:
+    params = _initialise(layers, key, input_size, dtype)[0]
+    _signature(layers, input_size)  # Free now that it has been traced, but not inside a later jit.
+    return params
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3))
+def _initialise(layers: Layers, key: Array, size: int, dtype: Any) -> tuple[Params, Array]:
+    """The weights, and an empty array whose last axis has the size of the outputs."""
+    params = []
+    for layer, own_key in zip(layers, jax.random.split(key, len(layers))):
+        params.append(cast_floats(layer.init(own_key, size), dtype or float))
+        size = layer.output_size(params[-1], size)
+    return tuple(params), jnp.zeros((0, size))
+
+
+@functools.lru_cache(maxsize=256)
+def _signature(layers: Layers, input_size: int) -> tuple[Params, dict[str, Any], int]:
+    key = jax.eval_shape(jax.random.key, 0)
+    params, outputs = _initialise.eval_shape(layers, key, input_size, None)
+    return params, leaf_shapes(params), outputs.shape[1]
+
+
+def params_like(layers: Layers, input_size: int) -> Params:
+    """The shapes of the weights, as a pytree."""
+    return _signature(layers, input_size)[0]
+
+
+def output_size(layers: Layers, input_size: int) -> int:
+    return _signature(layers, input_size)[2]
+
+
+def leaf_shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in leaves}
+
+
+def input_size_of(layers: Layers, params: Params, guess: int = 1) -> int:
+    """The number of features that these weights are for; `guess` if that fits."""
+    expected, given = _signature(layers, guess)[1], leaf_shapes(params)
+    if given == expected:
+        return guess
+    # An axis that grows with the features tells how many there were.
+    wider = _signature(layers, guess + 1)[1]
+    for name in expected.keys() & given.keys() & wider.keys():
+        for has, needs, more in zip(given[name], expected[name], wider[name]):
+            size = guess + (has - needs) // (more - needs) if more != needs else -1
+            if size >= 0 and _signature(layers, size)[1] == given:
+                return size
+    name = min(n for n in expected.keys() | given.keys() if expected.get(n) != given.get(n))
+    raise ValueError(
+        f"These params are not this network's: params{name} should be "
+        f"{expected.get(name, 'absent')}, but is {given.get(name, 'absent')}."
+    )

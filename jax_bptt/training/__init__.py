@@ -1,0 +1,1 @@
+"""Init/step pairs, the fit loop and saving."""

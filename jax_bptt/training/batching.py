@@ -1,0 +1,84 @@
+"""From lists of sequences, or one long recording, to a `Batch`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_bptt.network.batch import Batch, as_array
+
+
+def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:
+    """Sequences of unequal length as one batch with `lengths`, padded with zeros.
+
+    Args:
+        inputs: arrays of shape (time, features), or (time,) for tokens.
+        targets: for each sequence, either an array as long as it, or one target for
+            the whole of it (for a network with `Last`).
+
+    Example:
+        >>> batch = jb.pad([np.ones((2, 3)), np.ones((5, 3))], [0, 1])
+        >>> batch.inputs.shape, batch.targets.shape, batch.lengths.tolist()
+        ((2, 5, 3), (2,), [2, 5])
+    """
+    u = [np.asarray(as_array(f"inputs[{i}]", x)) for i, x in enumerate(inputs)]
+    if not u or not all(x.ndim for x in u):
+        raise ValueError("pad takes a list of one or more sequences, each an array with time first.")
+    lengths = np.array([len(x) for x in u], np.int32)
+    if targets is None:
+        return Batch(_stack("inputs", u), None, lengths)
+    d = [np.asarray(as_array(f"targets[{i}]", x)) for i, x in enumerate(targets)]
+    if len(d) != len(u):
+        raise ValueError(f"There are {len(u)} input sequences, but {len(d)} targets.")
+    unlike = [i for i, x in enumerate(d) if x.shape[:1] != u[i].shape[:1]]
+    if unlike and len({x.shape for x in d}) > 1:
+        i = unlike[0]
+        raise ValueError(f"inputs[{i}] has {len(u[i])} steps, but targets[{i}] is {d[i].shape}.")
+    return Batch(_stack("inputs", u), np.stack(d) if unlike else _stack("targets", d), lengths)
+
+
+def windows(inputs: Any, targets: Any, length: int, warmup: int = 0) -> Batch:
+    """One long recording as overlapping windows of `warmup + length` steps.
+
+    A window's first `warmup` steps only settle the state, and have the weight zero.
+    Every target after the recording's first `warmup` counts exactly once; the last
+    window is shorter if need be.
+
+    Args:
+        inputs: (time, features), or (time,) for tokens.
+        targets: (time, ...).
+        length: the steps that count in each window.
+        warmup: the steps before them.
+
+    Example:
+        >>> batch = jb.windows(np.zeros((10, 1)), np.arange(10), length=3, warmup=2)
+        >>> batch.targets[1].tolist(), batch.weights[1].tolist(), batch.lengths.tolist()
+        ([3, 4, 5, 6, 7], [0.0, 0.0, 1.0, 1.0, 1.0], [5, 5, 4])
+    """
+    u, d = np.asarray(as_array("inputs", inputs)), np.asarray(as_array("targets", targets))
+    if u.ndim not in (1, 2) or d.shape[:1] != u.shape[:1]:
+        raise ValueError(
+            "windows takes one recording, with inputs (time, features) and targets (time, ...), "
+            f"but they have shapes {u.shape} and {d.shape}."
+        )
+    if length < 1 or not 0 <= warmup < len(u):
+        raise ValueError(
+            f"windows needs length >= 1 and 0 <= warmup < {len(u)}, the recording's length, "
+            f"but got length={length} and warmup={warmup}."
+        )
+    starts = range(0, len(u) - warmup, length)
+    batch = pad(*([x[k : k + warmup + length] for k in starts] for x in (u, d)))
+    k = np.arange(batch.inputs.shape[1])
+    counts = (k >= warmup) & (k < batch.lengths[:, None])
+    return batch._replace(weights=counts.astype(np.float32))
+
+
+def _stack(name: str, sequences: list[np.ndarray]) -> np.ndarray:
+    filled = [x for x in sequences if len(x)] or sequences
+    each, dtype = filled[0].shape[1:], np.result_type(*{x.dtype for x in filled})
+    padded = np.zeros((len(sequences), max(map(len, filled)), *each), dtype)
+    for i, x in enumerate(sequences):
+        if len(x) and x.shape[1:] != each:
+            raise ValueError(f"{name}[{i}] has shape {x.shape}, but others have {each} per step.")
+        padded[i, : len(x)] = x.reshape(len(x), *each)
+    return padded

@@ -1,0 +1,226 @@
+"""Where `fit` gets each step's examples. All depend on the key and the step number alone."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_bptt.cells.base import Params, float_dtype
+from jax_bptt.network import batch as checks
+from jax_bptt.network.batch import Batch
+from jax_bptt.network.layers import Bidirectional, Last
+from jax_bptt.network.objective import Examples, Objective
+from jax_bptt.network.scoring import counted
+from jax_bptt.network.sharding import replicate
+
+Update = Callable[[Examples], Any]
+
+
+def checked_for_training(objective: Objective, params: Params, batch: Batch, name: str) -> Examples:
+    """`Objective.checked`, and also: all that counts is finite, and something counts."""
+    examples = objective.checked(params, batch)
+    data, targets, weights = examples
+    if not checks.is_concrete(*jax.tree.leaves(examples)):
+        return examples
+    largest = jnp.finfo(float_dtype(params)).max
+    u, d = np.asarray(data.inputs), np.asarray(targets)
+    wrong = ~(np.abs(u) <= largest) & checks.live_steps(data.lengths, u.shape)
+    checks.refuse(f"{name}.inputs", u, wrong, "be finite at every step that is not padding")
+    counts = counted(d, weights, data.lengths, Last() not in objective.model.layers) & (d == d)
+    checks.refuse(f"{name}.targets", d, counts & (np.abs(d) > largest), "be finite, or NaN")
+    if name != "batch" and not counts.any():
+        raise ValueError(f"No target in {name} counts: all are padding, NaN or weighted zero.")
+    return examples
+
+
+class Feed(abc.ABC):
+    """A source of examples inside the compiled loop.
+
+    Attributes:
+        size: the rows times the steps of one batch.
+        memory: what a feed hands from step to step, and a checkpoint keeps.
+    """
+
+    size: int
+    memory: Any = None
+
+    @abc.abstractmethod
+    def arrays(self, step: int, count: int) -> tuple[Any, int]:
+        """The data for the loop, and how many of the next `count` steps they serve."""
+
+    def start(self, arrays: Any, step: Array) -> Any:
+        """What `feed` keeps between steps and can rebuild from the step number."""
+        return None
+
+    @abc.abstractmethod
+    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
+        """`update(examples)` for this step, and the next cache."""
+
+    def recheck(self, step: int) -> None:
+        """Raise a `ValueError` if this step's examples are to blame for a loss of NaN."""
+        return
+
+
+class Shuffled(Feed):
+    """Every row once per pass, in a new order. A pass's last batch is filled from its first."""
+
+    def __init__(self, objective: Objective, examples: Examples, rows: int, key: Array) -> None:
+        data = examples.sequences
+        self._all, steps = data.inputs.shape[:2]
+        self._rows = min(rows, self._all)
+        self._per_pass = -(-self._all // self._rows)
+        self._arrays = replicate(objective.mesh, (examples, key))
+        self._has_time = Last() not in objective.model.layers
+        self._cuts = [steps] if data.lengths is None else _cuts(data.lengths, steps, self._rows)
+        self.size = self._rows * steps
+
+    def arrays(self, step: int, count: int) -> tuple[Any, int]:
+        return self._arrays, count
+
+    def start(self, arrays: Any, step: Array) -> Any:
+        if self._per_pass == 1:
+            return None
+        order = jax.random.permutation(jax.random.fold_in(arrays[1], step // self._per_pass), self._all)
+        return jnp.resize(order, (self._per_pass, self._rows))
+
+    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
+        examples = arrays[0]
+        if cache is not None:
+            position = step % self._per_pass
+            cache = lax.cond(position == 0, lambda: self.start(arrays, step), lambda: cache)
+            rows = cache[position]
+            examples = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), examples)
+
+        def update_first(steps: int) -> Any:
+            return update(_over_time(lambda x: x[:, :steps], examples, self._has_time))
+
+        if len(self._cuts) == 1:
+            return update_first(self._cuts[0]), cache
+        branch = (examples.sequences.lengths.max() > np.array(self._cuts, np.int32)).sum()
+        return lax.switch(branch, [functools.partial(update_first, n) for n in self._cuts]), cache
+
+
+def _cuts(lengths: Any, steps: int, rows: int) -> list[int]:
+    """At most three lengths to cut batches to. Each compiles, so each must save a third."""
+    lengths = np.sort(np.asarray(lengths))
+
+    def expected_steps(cuts: list[int]) -> float:
+        fits = (np.searchsorted(lengths, cuts, "right") / len(lengths)) ** rows
+        return float(np.diff(fits, prepend=0) @ cuts)
+
+    cuts = [max(int(lengths[-1]), min(steps, 1))]
+    options = np.unique(np.quantile(lengths, 1 - 0.7 ** np.arange(40), method="higher").clip(1))
+    for _ in range(2):
+        best = min((sorted({*cuts, int(n)}) for n in options), key=expected_steps)
+        cuts = best if expected_steps(best) < expected_steps(cuts) * 2 / 3 else cuts
+    return cuts
+
+
+class Stream(Feed):
+    """All rows in order, so many steps at a time, with the state carried. Then again."""
+
+    def __init__(self, objective: Objective, params: Params, examples: Examples, chunk: int) -> None:
+        for layer in objective.model.layers:
+            if isinstance(layer, Bidirectional | Last):
+                raise ValueError(f"{layer} needs whole sequences, so it cannot train on a stream.")
+        data = examples.sequences
+        rows, steps = data.inputs.shape[:2]
+        lengths = np.full(rows, steps, np.int32) if data.lengths is None else data.lengths
+        self._chunk = min(chunk, steps)
+        self._per_pass = -(-int(lengths.max()) // self._chunk)
+        resets = np.zeros((rows, steps), bool) if data.resets is None else np.array(data.resets)
+        resets[:, 0] = True
+        examples = examples._replace(sequences=data._replace(lengths=lengths, resets=resets))
+        padded = _pad_time(examples, max(steps, self._per_pass * self._chunk), has_time=True)
+        self._arrays = replicate(objective.mesh, padded)
+        self.size, self.memory = rows * self._chunk, objective.model.initial_state(params, rows)
+
+    def arrays(self, step: int, count: int) -> tuple[Any, int]:
+        return self._arrays, count
+
+    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
+        first = step % self._per_pass * self._chunk
+        part = _over_time(lambda x: lax.dynamic_slice_in_dim(x, first, self._chunk, 1), arrays, True)
+        lengths = jnp.clip(part.sequences.lengths - first, 0, self._chunk)
+        data = part.sequences._replace(lengths=lengths, state=memory)
+        return update(part._replace(sequences=data)), None
+
+
+class Generated(Feed):
+    """A fresh batch from a function of a key.
+
+    A pure JAX function runs inside the loop. Any other, one that uses NumPy say, is
+    called before each step.
+    """
+
+    def __init__(
+        self, objective: Objective, params: Params, make: Callable[[Array], Batch], key: Array
+    ) -> None:
+        self._objective, self._params, self._make, self._key = objective, params, make, key
+        first = self._examples(0)
+        self._inside = self._is_pure(first)
+        self._steps = first.sequences.inputs.shape[1]
+        self.size = len(first.sequences.inputs) * self._steps
+
+    def arrays(self, step: int, count: int) -> tuple[Any, int]:
+        if self._inside:
+            return replicate(self._objective.mesh, self._key), count
+        examples = self._examples(step)
+        steps = examples.sequences.inputs.shape[1]
+        if steps != self._steps:
+            # Powers of two keep the compilations few, however many lengths there are.
+            has_time = Last() not in self._objective.model.layers
+            examples = _pad_time(examples, 1 << (steps - 1).bit_length(), has_time)
+        return examples, 1
+
+    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
+        if not self._inside:
+            return update(arrays), None
+        batch = self._make(jax.random.fold_in(arrays, step))
+        return update(self._objective.checked(self._params, batch)), None
+
+    def recheck(self, step: int) -> None:
+        self._examples(step)
+
+    def _examples(self, step: int) -> Examples:
+        batch = self._make(jax.random.fold_in(self._key, step))
+        try:
+            return checked_for_training(self._objective, self._params, batch, "batch")
+        except ValueError as error:
+            raise ValueError(f"In the batch made for step {step}: {error}") from None
+
+    def _is_pure(self, first: Examples) -> bool:
+        """Whether tracing it once gives every batch: it depends on its key, and on nothing else."""
+
+        def is_first(examples: Examples) -> bool:
+            pairs = zip(jax.tree.leaves(first), jax.tree.leaves(examples))
+            return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+
+        try:
+            jax.eval_shape(self._make, self._key)
+        except (TypeError, IndexError):
+            return False
+        return is_first(self._examples(0)) and not is_first(self._examples(1))
+
+
+def _over_time(function: Callable[[Any], Any], examples: Examples, has_time: bool) -> Examples:
+    """The examples with `function` applied to each array that has a time axis."""
+    data, *given = examples
+    inputs, resets = jax.tree.map(function, (data.inputs, data.resets))
+    given = jax.tree.map(function, given) if has_time else given
+    return Examples(data._replace(inputs=inputs, resets=resets), *given)
+
+
+def _pad_time(examples: Examples, steps: int, has_time: bool) -> Examples:
+    def pad(x: Any) -> np.ndarray:
+        return np.pad(x, [(0, 0), (0, steps - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
+
+    data = examples.sequences
+    if data.lengths is None:
+        data = data._replace(lengths=np.full(len(data.inputs), data.inputs.shape[1], np.int32))
+    return _over_time(pad, examples._replace(sequences=data), has_time)

@@ -1,0 +1,318 @@
+"""A whole training job."""
+
+import dataclasses
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from tqdm import tqdm
+
+from jax_bptt.cells.base import Params
+from jax_bptt.network.batch import Batch, as_array
+from jax_bptt.network.methods import Method
+from jax_bptt.network.model import Network
+from jax_bptt.network.objective import Penalty
+from jax_bptt.network.scoring import Loss
+from jax_bptt.network.sharding import Devices, replicate
+from jax_bptt.training import feeds
+from jax_bptt.training.archive import PathLike
+from jax_bptt.training.description import describe
+from jax_bptt.training.loop import MOST_FAILURES, Loop
+from jax_bptt.training.progress import FIRST_STEPS, Directory, Progress, digest
+from jax_bptt.training.trainer import Trainer, trainer
+
+CHECKPOINT_SECONDS = 15.0
+_DISPATCH_SECONDS = 0.25
+
+
+class History(NamedTuple):
+    """NumPy arrays: the loss and gradient norm of every step, and every validation."""
+
+    loss: np.ndarray
+    grad_norm: np.ndarray
+    validation_step: np.ndarray
+    validation_loss: np.ndarray
+
+
+class Run(NamedTuple):
+    """Attributes:
+    params: the weights that did best on validation, or else the last ones.
+    history: the losses and gradient norms.
+    step: the number of updates that led to `params`.
+    stopped: why training ended.
+    """
+
+    params: Params
+    history: History
+    step: int
+    stopped: str
+
+
+class Diverged(FloatingPointError):
+    """Training ran into NaN or infinity. `run` holds the last good weights and the history."""
+
+    def __init__(self, message: str, run: Run | None = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during `fit`. `run` holds the weights so far."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(f"at step {len(run.history.loss)}; this exception's .run has the weights")
+        self.run = run
+
+
+def fit(
+    model: Network,
+    data: Batch | Callable[[Array], Batch],
+    optimizer: optax.GradientTransformation | Trainer,
+    steps: int = 1000,
+    key: Array | None = None,
+    loss: Loss | None = None,
+    batch_size: int | None = None,
+    validation: Batch | None = None,
+    directory: PathLike | None = None,
+    *,
+    params: Params = None,
+    method: Method | None = None,
+    penalty: Penalty | None = None,
+    mesh: Devices = None,
+    stream: int | None = None,
+    validate_every: int | None = None,
+    patience: int | None = None,
+    progress: bool = True,
+) -> Run:
+    """Train a network, many steps per dispatch.
+
+    Args:
+        model: the network.
+        data: a `Batch`, or a function of a key that makes a fresh one.
+        optimizer: an optax optimizer, or a trainer, which brings its own `loss`,
+            `method`, `penalty` and `mesh`.
+        steps: the number of updates.
+        key: seeds the weights, the batches, dropout and noise; `jax.random.key(0)` if not given.
+        loss: as in `value_and_grad`; `squared_error` if not given.
+        batch_size: the rows of a `Batch` to take per step, shuffled. All, if not given.
+        validation: a `Batch`. The weights that do best on it are returned.
+        directory: checkpoint there every 15 seconds and on Ctrl-C. The same call resumes,
+            and ends bit for bit where an unbroken run ends.
+        params: the weights to start from, in place of fresh ones.
+        method: as in `value_and_grad`.
+        penalty: as in `value_and_grad`. The validation loss leaves it out.
+        mesh: as in `value_and_grad`.
+        stream: go through the rows of a `Batch` in order, this many time steps per
+            update, with the state carried.
+        validate_every: the steps between validations. By default they take about a
+            tenth of the time, and are at least 10 steps apart.
+        patience: stop after this many validations without a new best.
+        progress: show a progress bar, in a terminal or a notebook.
+
+    Raises:
+        Diverged: after ten steps in a row that are not finite, or if the last one is not.
+
+    Example:
+        >>> inputs = jax.random.normal(jax.random.key(0), (64, 20, 1))
+        >>> data = jb.Batch(inputs, 0.1 * inputs.cumsum(1))
+        >>> model = jb.Network(jb.GRU(16), jb.Dense(1))
+        >>> run = jb.fit(model, data, optax.adam(1e-2), steps=200, batch_size=16)
+        >>> bool(run.history.loss[-1] < 0.01)
+        True
+    """
+    counts = {"batch_size": batch_size, "stream": stream, "patience": patience}
+    _check_counts(steps, validation, validate_every=validate_every, **counts)
+    chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
+    key = jax.random.key(0) if key is None else key
+    weights_key, data_key, noise_key = jax.random.split(key, 3)
+    if params is None:
+        params = model.init(weights_key, _count_features(data, data_key))
+    feed = _feed(chosen, params, data, batch_size, stream, data_key)
+    loop = Loop(chosen, feed)
+    state = loop.start(params, noise_key)
+    start = Progress(0, state, (np.zeros((0, 2), np.float32),), (), state.train.params)
+    judge = None if validation is None else _Judge(chosen, params, validation, feed, validate_every)
+
+    store = None
+    if directory is not None:
+        identity = {
+            "model": describe(model),
+            "data set": None if callable(data) else digest(_arrays(data)),
+            "validation set": validation and [digest(_arrays(validation)), judge and judge.every],
+            "key": digest(jax.random.key_data(key)),
+            "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
+        }
+        store = Directory(directory, identity, _opening(loop, start))
+        start = store.resume(start)
+        if start.step > steps:
+            raise ValueError(f"{directory} holds a run of {start.step} steps, more than {steps}.")
+    return _Job(loop, feed, judge, store, start).run(steps, patience, progress)
+
+
+class _Judge:
+    """The validation loss, without dropout, noise or penalty."""
+
+    def __init__(
+        self, chosen: Trainer, params: Params, batch: Batch, feed: feeds.Feed, every: int | None
+    ) -> None:
+        objective = dataclasses.replace(chosen.objective, penalty=None)
+        examples = feeds.checked_for_training(objective, params, batch, "validation")
+        size = math.prod(examples.sequences.inputs.shape[:2])
+        # A forward pass takes about a third of a training step's time.
+        self.every = int(every or max(10, math.ceil(3 * size / max(feed.size, 1))))
+        self._examples = replicate(objective.mesh, examples)
+        self._loss = jax.jit(lambda params, x: objective.evaluate(params, x).totals.mean())
+
+    def scored(self, progress: Progress) -> Progress:
+        if progress.scores and progress.scores[-1][0] == progress.step:
+            return progress
+        return progress.scored(float(self._loss(progress.state.train.params, self._examples)))
+
+
+@dataclasses.dataclass
+class _Job:
+    loop: Loop
+    feed: feeds.Feed
+    judge: _Judge | None
+    store: Directory | None
+    now: Progress
+
+    def run(self, steps: int, patience: int | None, show: bool) -> Run:
+        try:
+            with progress_bar(show, total=steps, initial=self.now.step, unit="step") as bar:
+                stopped = self._train(steps, patience, bar)
+        except KeyboardInterrupt:
+            raise Interrupted(_result(self.now, "interrupted")) from None
+        finally:
+            # A run that was failing is not kept, so the last sound checkpoint stays.
+            if self.store and (self.now.step and int(self.now.state.failures) < MOST_FAILURES):
+                self.store.keep(self.now)
+        if failures := int(self.now.state.failures):
+            raise self._diverged(self.now.step - failures)
+        if skipped := int(self.now.state.skipped):
+            warnings.warn(f"fit left out {skipped} updates that were not finite.", stacklevel=3)
+        # This last validation is not kept, so that the run can go on as a longer one would.
+        return _result(self.judge.scored(self.now) if self.judge else self.now, stopped)
+
+    def _train(self, steps: int, patience: int | None, bar: tqdm) -> str:
+        count, kept_at = 1, time.monotonic()
+        while True:
+            if self.judge and self.now.step % self.judge.every == 0:
+                self.now = self.judge.scored(self.now)
+            if patience and len(self.now.scores) - 1 - self.now.best_index >= patience:
+                return f"no better validation loss in {patience} tries"
+            if self.now.step >= steps or int(self.now.state.failures) >= MOST_FAILURES:
+                return f"took all {steps} steps"
+            if self.store and time.monotonic() - kept_at >= CHECKPOINT_SECONDS:
+                self.store.keep(self.now)
+                kept_at = time.monotonic()
+
+            step, began = self.now.step, time.monotonic()
+            pause = self.judge.every - step % self.judge.every if self.judge else steps
+            state, records = self.loop.advance(self.now.state, step, min(count, pause, steps - step))
+            self.now = self.now.after(state, records)
+            rate = len(records) / max(time.monotonic() - began, 1e-6)
+            count = math.ceil(rate * _DISPATCH_SECONDS) if jax.process_count() == 1 else 16
+            best = {"best": self.now.scores[self.now.best_index][1]} if self.now.scores else {}
+            bar.set_postfix({"loss": float(records[-1, 0]), **best}, refresh=False)
+            bar.update(len(records))
+
+    def _diverged(self, step: int) -> Diverged:
+        run = _result(self.now, "diverged")
+        if not self.now.scores:
+            run = run._replace(params=self.now.state.good, step=max(step - 1, 0))
+        advice = (
+            "Try a smaller learning rate, optax.clip_by_global_norm, or scaling the inputs "
+            "and targets to about 1."
+        )
+        try:
+            self.feed.recheck(step)
+        except ValueError as error:
+            advice = str(error)
+        return Diverged(
+            f"Training diverged at step {step}: the loss or the update was not finite. {advice} "
+            "This exception's .run.params holds the last good weights.",
+            run,
+        )
+
+
+def progress_bar(show: bool, **options: Any) -> tqdm:
+    """A bar for a person to watch. It stays out of logs."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(disable=not (show and watched), dynamic_ncols=True, **options)
+
+
+def _result(progress: Progress, stopped: str) -> Run:
+    scores = np.reshape(progress.scores, (-1, 2))
+    loss, grad_norm = np.concatenate(progress.records).T
+    history = History(loss, grad_norm, scores[:, 0].astype(int), scores[:, 1])
+    if not progress.scores:
+        return Run(progress.state.train.params, history, progress.step, stopped)
+    return Run(progress.best, history, progress.scores[progress.best_index][0], stopped)
+
+
+def _opening(loop: Loop, start: Progress) -> list[float]:
+    """The losses and gradient norms of the first steps, and how far they move the weights."""
+    now = start
+    for step in range(FIRST_STEPS):
+        now = now.after(*loop.advance(now.state, step, 1))
+    moved = optax.tree.norm(optax.tree.sub(now.state.train.params, start.state.train.params))
+    records = np.concatenate(now.records).ravel()
+    return [*np.resize(records, 2 * FIRST_STEPS).tolist(), float(moved)]
+
+
+def _arrays(batch: Batch) -> list[Any]:
+    return [as_array(name, x) for name, x in batch._asdict().items()]
+
+
+def _check_counts(steps: Any, validation: Batch | None, **optional: Any) -> None:
+    for name, n in {"steps": steps, **{k: v for k, v in optional.items() if v is not None}}.items():
+        least = 0 if name == "steps" else 1
+        if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least:
+            raise ValueError(f"{name} must be a whole number of {least} or more, but got {n!r}.")
+        if name in ("patience", "validate_every") and validation is None:
+            raise ValueError(f"{name} needs a validation batch.")
+
+
+def _trainer(model: Network, optimizer: Any, **options: Any) -> Trainer:
+    given = {name: value for name, value in options.items() if value is not None}
+    if not isinstance(optimizer, Trainer):
+        return trainer(model, optimizer, **given)
+    if optimizer.objective != dataclasses.replace(optimizer.objective, model=model, **given):
+        names = " or ".join(["model", *given])
+        raise ValueError(f"The trainer was made with another {names}. Give them to it, not to fit.")
+    return optimizer
+
+
+def _count_features(data: Any, key: Array) -> int:
+    batch = data(key) if callable(data) else data
+    if not isinstance(batch, Batch):
+        raise ValueError(
+            "data must be a Batch(inputs, targets), or a function of a key that returns one, "
+            f"but got {type(batch).__name__}."
+        )
+    shape = jnp.shape(as_array("inputs", batch.inputs))
+    return shape[2] if len(shape) == 3 else 1
+
+
+def _feed(
+    chosen: Trainer, params: Params, data: Any, rows: int | None, stream: int | None, key: Array
+) -> feeds.Feed:
+    if callable(data):
+        if rows or stream:
+            raise ValueError("batch_size and stream divide a Batch; a function makes its own.")
+        return feeds.Generated(chosen.objective, params, data, key)
+    if rows and stream:
+        raise ValueError("A stream takes all rows at every step, so it has no batch_size.")
+    examples = feeds.checked_for_training(chosen.objective, params, data, "data")
+    if stream:
+        return feeds.Stream(chosen.objective, params, examples, stream)
+    return feeds.Shuffled(chosen.objective, examples, rows or sys.maxsize, key)

@@ -1,0 +1,73 @@
+"""Many training steps in one dispatch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_bptt.cells.base import Params, float_dtype
+from jax_bptt.network.sharding import replicate
+from jax_bptt.training.feeds import Feed
+from jax_bptt.training.trainer import Trainer, TrainState, select
+
+MOST_STEPS = 4096
+MOST_FAILURES = 10
+
+
+class LoopState(NamedTuple):
+    """Attributes:
+    train: the trainer's state.
+    memory: the feed's.
+    good: the last weights that gave a finite loss and update.
+    failures: the steps in a row that did not.
+    skipped: all the steps that did not.
+    """
+
+    train: TrainState
+    memory: Any
+    good: Params
+    failures: Array
+    skipped: Array
+
+
+class Loop:
+    """Its length is an argument, so it compiles once and pauses leave no trace in the result."""
+
+    def __init__(self, trainer: Trainer, feed: Feed) -> None:
+        self._trainer, self._feed = trainer, feed
+        self._compiled = jax.jit(self._run)
+
+    def start(self, params: Params, key: Array) -> LoopState:
+        train, zero = self._trainer.init(params, key), jnp.zeros((), jnp.int32)
+        state = LoopState(train, self._feed.memory, train.params, zero, zero)
+        return replicate(self._trainer.objective.mesh, state)
+
+    def advance(self, state: LoopState, step: int, count: int) -> tuple[LoopState, np.ndarray]:
+        """Up to `count` steps from `step`, with the loss and gradient norm of each as a row."""
+        arrays, count = self._feed.arrays(step, min(count, MOST_STEPS))
+        state, done, records = self._compiled(state, arrays, np.int32(count))
+        return state, np.asarray(records)[: int(done)]
+
+    def _run(self, state: LoopState, arrays: Any, count: Array) -> tuple[LoopState, Array, Array]:
+        def goes_on(carry: Any) -> Array:
+            state, done, *_ = carry
+            return (done < count) & (state.failures < MOST_FAILURES)
+
+        def step(carry: Any) -> Any:
+            (train, memory, good, failures, skipped), done, records, cache = carry
+            (new, info), cache = self._feed.feed(
+                lambda examples: self._trainer.update(train, examples),
+                *(arrays, train.step, cache, memory),
+            )
+            memory, good = select(info.finite, (info.state, train.params), (memory, good))
+            failed = (~info.finite).astype(jnp.int32)
+            state = LoopState(new, memory, good, (failures + 1) * failed, skipped + failed)
+            record = jnp.stack([x.astype(records.dtype) for x in (info.loss, info.grad_norm)])
+            return state, done + 1, lax.dynamic_update_index_in_dim(records, record, done, 0), cache
+
+        wide = float_dtype(state.good).itemsize > 4
+        records = jnp.zeros((MOST_STEPS, 2), jnp.float64 if wide else jnp.float32)
+        cache = self._feed.start(arrays, state.train.step)
+        return lax.while_loop(goes_on, step, (state, jnp.zeros_like(count), records, cache))[:3]
