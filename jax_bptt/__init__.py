@@ -1,9 +1,8 @@
 """Recurrent networks in JAX, trained by solving for the adjoint."""
 
-from jax_bptt import cells, classic
+from jax_bptt import cells, classic, losses, testing
 from jax_bptt.cells import GRU, LSTM, Cell, Elman, Leaky, LearnedState
 from jax_bptt.engine.scan import scan
-from jax_bptt.network import losses
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.layers import Bidirectional, Dense, Dropout, Embed, Last
 from jax_bptt.network.methods import BPTT

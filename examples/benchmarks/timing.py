@@ -1,5 +1,6 @@
 """Compiling, timing and checking contenders side by side."""
 
+import gc
 import os
 import platform
 import re
@@ -30,6 +31,7 @@ class Compiled:
 
     def __init__(self, function, *arguments):
         self.arguments = arguments
+        gc.collect()
         start = time.perf_counter()
         self.executable = jax.jit(function).lower(*arguments).compile()
         self.compile_seconds = time.perf_counter() - start

@@ -9,17 +9,17 @@ records dE/dz there, and after each block dE/dW += sum_k v(k)^T dE/dz(k) is one
 matrix product.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
 from jax_bptt.engine.graph import Graph, Values, aval, evaluate, is_continuous, variables
+from jax_bptt.engine.products import multiply
 from jax_bptt.engine.recurrence import Arrays, Recurrence
 from jax_bptt.engine.sweep import Loop
 from jax_bptt.engine.tracing import Step, is_weight_product, prepare
@@ -161,10 +161,7 @@ def _weight_gradient(
 
 def _sum_of_outer_products(eqn: JaxprEqn, v: Array, dz: Array) -> Array:
     """sum_k v(k)^T dz(k). XLA copies the left operand, so a much wider one goes right."""
-    product = functools.partial(
-        lax.dot_general,
-        dimension_numbers=(((0, 1), (0, 1)), ((), ())),
-        precision=eqn.params["precision"],
-        preferred_element_type=dz.dtype,
-    )
-    return product(v, dz) if v.shape[-1] <= 2 * dz.shape[-1] else product(dz, v).T
+    over_steps_and_rows = ((0, 1), (0, 1)), ((), ())
+    if v.shape[-1] <= 2 * dz.shape[-1]:
+        return multiply(eqn, v, dz, over_steps_and_rows)
+    return multiply(eqn, dz, v, over_steps_and_rows).T

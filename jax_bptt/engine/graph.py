@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
+from jax_bptt.engine.products import in_bfloat16, multiply
+
 Atom = Var | Literal
 Values = Mapping[Var, Any]
 
@@ -52,6 +54,13 @@ def evaluate(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def execute(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """`evaluate`, for the program that runs and not for one that is yet to be differentiated."""
+    if in_bfloat16(eqn):
+        return [multiply(eqn, operands[0], operands[1], eqn.params["dimension_numbers"])]
+    return evaluate(eqn, operands)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """Equations in an order in which they can run."""
@@ -85,7 +94,7 @@ class Graph:
         self,
         known: Values,
         wanted: Sequence[Atom],
-        evaluate: Callable[[JaxprEqn, list[Any]], list[Any]] = evaluate,
+        evaluate: Callable[[JaxprEqn, list[Any]], list[Any]] = execute,
     ) -> list[Any]:
         """Compute what is wanted, and nothing else."""
         values = dict(known)

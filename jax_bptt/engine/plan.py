@@ -13,8 +13,8 @@ from jax_bptt.engine.tracing import Step, is_weight_product
 Checkpoint = bool | Literal["auto"]
 
 _MIB = 2**20
-_FEW_ROWS = 4  # With fewer, a CPU does a product many times faster for a block than step by step.
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+_ACTIVATIONS = frozenset({"tanh", "logistic"})
 _DRAWS = frozenset({"random_bits", "random_fold_in", "random_split", "random_seed"})
 
 
@@ -23,15 +23,42 @@ class _Platform(NamedTuple):
     cached_bytes: int  # A block may have more rows while each product's result stays this small.
     block_steps: int  # The longest block.
     block_bytes: int  # The most that a block's intermediate values may add up to.
-    cheap_bytes: float  # Up to here, saving a product is always faster than repeating it.
+    narrow_bytes: int  # Up to this size of product, a step's time is its number of operations.
+    stepwise_rows: float  # From this many rows on, a product is as fast step by step as by blocks.
+    cheap_bytes: float  # Up to here, saving a product is faster than repeating it.
     wide_product: int  # From this inner size on, it is faster past `cheap_bytes` too.
     checkpoint_bytes: int  # Past this, "auto" checkpoints.
 
 
-# On a CPU, temporaries above 32 MiB are fresh pages on every call, and touching
-# them costs as much as a product of inner size 300.
-_CPU = _Platform(512, 768 * 1024, 256, 64 * _MIB, 24 * _MIB, 384, 192 * _MIB)
-_ACCELERATOR = _Platform(16384, 16 * _MIB, 1024, 1024 * _MIB, math.inf, 0, 2048 * _MIB)
+# Temporaries above 32 MiB are fresh pages on every call, and touching them costs
+# as much as a product of inner size 300.
+_CPU = _Platform(
+    block_rows=512,
+    cached_bytes=768 * 1024,
+    block_steps=256,
+    block_bytes=64 * _MIB,
+    narrow_bytes=512,
+    stepwise_rows=4,
+    cheap_bytes=24 * _MIB,
+    wide_product=384,
+    checkpoint_bytes=192 * _MIB,
+)
+# Not measured: launches should dominate, so blocks are long and all that can leaves the loop.
+_ACCELERATOR = _Platform(
+    block_rows=16384,
+    cached_bytes=16 * _MIB,
+    block_steps=1024,
+    block_bytes=1024 * _MIB,
+    narrow_bytes=0,
+    stepwise_rows=math.inf,
+    cheap_bytes=2048 * _MIB,
+    wide_product=0,
+    checkpoint_bytes=2048 * _MIB,
+)
+
+
+def _platform() -> _Platform:
+    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
 
 
 class Plan(NamedTuple):
@@ -57,25 +84,26 @@ def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint, lea
 
     A `lean` plan gives up about a tenth of the speed to halve the memory.
     """
-    platform = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    platform = _platform()
     eqns, state = step.graph.eqns, step.inputs[:state_count]
-    chained = step.graph.reached(state)
     operands = [e.invars[0] for e in eqns if is_weight_product(e, step.fixed)]
     rows = max([1, *(aval(v).shape[0] for v in operands)])
     inner = max([0, *(aval(v).shape[1] for v in operands)])
-
     products = [e.outvars[0] for e in eqns if e.primitive.name in _PRODUCTS]
+    widest = max([1, *(size_in_bytes([v]) for v in products)])
+    narrow, tall = widest <= platform.narrow_bytes, rows >= platform.stepwise_rows
+
+    chained = step.graph.reached(state)
     costly = [v for v in products if v in chained]
     costly += [e.outvars[0] for e in eqns if e.primitive.name == "random_bits"]
     state_bytes, all_bytes = (steps * size_in_bytes(vs) for vs in (state, [*state, *costly]))
     if checkpoint == "auto":
         checkpoint = state_bytes > platform.checkpoint_bytes
-    cheap = all_bytes <= platform.cheap_bytes and not lean
-    slow_to_repeat = inner >= platform.wide_product and (platform is not _CPU or rows >= _FEW_ROWS)
+    cheap = all_bytes <= platform.cheap_bytes and not (lean or narrow)
+    slow_to_repeat = tall and inner >= platform.wide_product
     saves = checkpoint or cheap or (slow_to_repeat and all_bytes <= platform.checkpoint_bytes)
 
     work = size_in_bytes(v for e in eqns for v in e.outvars)
-    widest = max([1, *(size_in_bytes([v]) for v in products)])
     block = max(platform.block_rows / rows, platform.cached_bytes / widest)
     block = min(block, platform.block_steps, platform.block_bytes / (work + 1))
     if lean:
@@ -83,13 +111,12 @@ def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint, lea
     if checkpoint:
         # A step of a block takes about eight times the memory of a block's first state.
         block = min(math.sqrt(steps), max(block, math.sqrt(steps / 8)))
-    ahead = _DRAWS | _PRODUCTS
     return Plan(
         _even_block(steps, max(block, 1)),
         checkpoint,
         costly if saves else [],
-        _DRAWS if platform is _CPU and rows >= _FEW_ROWS else ahead,
-        ahead,
+        _DRAWS if tall else _DRAWS | _PRODUCTS,
+        _DRAWS | _PRODUCTS | (_ACTIVATIONS if narrow else frozenset()),
     )
 
 

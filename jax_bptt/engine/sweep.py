@@ -1,14 +1,13 @@
 """One block of steps, with only the truly sequential work inside the loop."""
 
-import functools
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array, lax
 from jax.extend.core import Var
 
-from jax_bptt.engine.graph import Atom, Graph, Values
-from jax_bptt.engine.kernel import fits_one_kernel, in_one_kernel
+from jax_bptt.engine.graph import Atom, Graph, Values, variables
+from jax_bptt.engine.products import in_bfloat16, to_bfloat16
 
 
 class Loop(NamedTuple):
@@ -48,16 +47,16 @@ class Loop(NamedTuple):
         in_loop -= given
         kept = [v for v in graph.reads(wanted, {*fixed, *stacked, *in_loop}) if v in in_loop]
 
+        # A weight that only bfloat16 products read is rounded once, and not at every step.
+        exact = variables(a for e in graph.eqns if not in_bfloat16(e) for a in e.invars)
+        rounded = {v for e in eqns if in_bfloat16(e) for v in variables(e.invars)} - {*exact}
+        weights = {v: to_bfloat16(w) if v in rounded else w for v, w in fixed.items()}
+
         def step(carry: list[Array], now: list[Array]) -> tuple[list[Any], list[Any]]:
-            known = {**fixed, **dict(zip(early, now)), **dict(zip(self.carry, carry))}
+            known = {**weights, **dict(zip(early, now)), **dict(zip(self.carry, carry))}
             results = graph.run(known, [*self.result, *kept])
             return results[: len(carry)], results[len(carry) :]
 
         inputs = [stacked[v] for v in early]
-        loop = functools.partial(
-            lax.scan, step, length=steps, reverse=self.reverse, unroll=self.unroll
-        )
-        if fits_one_kernel(graph.needs([*self.result, *kept], {*fixed, *early}), fixed):
-            loop = functools.partial(in_one_kernel, loop)
-        end, values = loop(list(start), inputs)
+        end, values = lax.scan(step, list(start), inputs, steps, self.reverse, self.unroll)
         return end, graph.run_block(fixed, {**stacked, **dict(zip(kept, values))}, wanted, steps)

@@ -52,8 +52,9 @@ def is_weight_product(eqn: JaxprEqn, weights: Container[Var]) -> bool:
     if eqn.primitive.name != "dot_general" or eqn.params["dimension_numbers"] != _PLAIN_PRODUCT:
         return False
     is_weight = [isinstance(a, Var) and a in weights for a in eqn.invars]
-    kinds = {(aval(a).dtype, aval(a).ndim) for a in [*eqn.invars, *eqn.outvars]}
-    return is_weight == [False, True] and len(kinds) == 1 and not eqn.params.get("out_sharding")
+    types = [aval(a) for a in [*eqn.invars, *eqn.outvars]]
+    alike = all(t.ndim == 2 and t.dtype == types[0].dtype for t in types)
+    return is_weight == [False, True] and alike and not any(any(t.sharding.spec) for t in types)
 
 
 def must_run_stepwise(jaxpr: Jaxpr) -> bool:

@@ -30,15 +30,14 @@ class Batch(NamedTuple):
 
 def as_array(name: str, x: Any) -> Any:
     """`x` as an array of numbers. A concrete one stays concrete, so that it can be checked."""
-    if x is None or isinstance(x, jax.Array):
+    if x is None:
         return x
-    if isinstance(x, list | tuple) and any(map(is_traced, jax.tree.leaves(x))):
-        return jnp.asarray(x)
     try:
-        array = np.asarray(x)
+        traced = isinstance(x, list | tuple) and any(map(is_traced, jax.tree.leaves(x)))
+        array = x if isinstance(x, jax.Array) else jnp.asarray(x) if traced else np.asarray(x)
     except ValueError as error:
         raise ValueError(f"{name} has rows of unequal length. Use jb.pad for those.") from error
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, np.bool_)):
         raise ValueError(f"{name} must be an array of real numbers, but has dtype {array.dtype}.")
     return array
 

@@ -1,5 +1,6 @@
 """The ways to run a network and to get its gradient."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -45,10 +46,13 @@ class BPTT(Method):
         checkpoint: `True` gives the exact gradient in memory of order sqrt(steps),
             for a second forward pass. `"auto"` does so once the states get large.
         truncate: carry the state on, but cut the gradient every so many steps.
+        bfloat16: round the operands of matrix products to bfloat16. The state, the
+            weights and every sum stay in float32.
     """
 
     checkpoint: Checkpoint = "auto"
     truncate: int | None = None
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         check_checkpoint(self.checkpoint)
@@ -56,7 +60,9 @@ class BPTT(Method):
             require_count(self, "truncate")
 
     def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
-        return _adjoint_scan(system, params, start, total, self.checkpoint)
+        rounding = jax.default_matmul_precision("BF16_BF16_F32")
+        with rounding if self.bfloat16 else contextlib.nullcontext():
+            return _adjoint_scan(system, params, start, total, self.checkpoint)
 
 
 def _adjoint_scan(

@@ -46,7 +46,7 @@ class Network:
         """Initial weights for inputs of `input_size` features, by default in JAX's float dtype."""
         if not isinstance(input_size, int | np.integer) or input_size < 0:
             raise ValueError(f"input_size must be the number of features, but got {input_size!r}.")
-        return shapes.initial_weights(self.layers, key, int(input_size), dtype)
+        return shapes.initial_weights(self.layers, key, int(input_size), dtype)[0]
 
     def apply(
         self,

@@ -13,7 +13,7 @@ from jax_bptt.cells.base import Params, State, float_dtype
 from jax_bptt.network import scoring
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.layers import Last
-from jax_bptt.network.losses import squared_error
+from jax_bptt.losses import squared_error
 from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.scoring import Loss

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_bptt.network import batch as checks
-from jax_bptt.network.losses import binary_cross_entropy, cross_entropy, squared_error
+from jax_bptt.losses import binary_cross_entropy, cross_entropy, squared_error
 
 Loss = Callable[[Array, Array], Array]
 

@@ -12,14 +12,8 @@ from jax_bptt.cells.base import Layer, Params, cast_floats
 Layers = tuple[Layer, ...]
 
 
-def initial_weights(layers: Layers, key: Array, input_size: int, dtype: Any) -> Params:
-    params = _initialise(layers, key, input_size, dtype)[0]
-    _signature(layers, input_size)  # Free now that it has been traced, but not inside a later jit.
-    return params
-
-
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _initialise(layers: Layers, key: Array, size: int, dtype: Any) -> tuple[Params, Array]:
+def initial_weights(layers: Layers, key: Array, size: int, dtype: Any) -> tuple[Params, Array]:
     """The weights, and an empty array whose last axis has the size of the outputs."""
     params = []
     for layer, own_key in zip(layers, jax.random.split(key, len(layers))):
@@ -31,7 +25,7 @@ def _initialise(layers: Layers, key: Array, size: int, dtype: Any) -> tuple[Para
 @functools.lru_cache(maxsize=256)
 def _signature(layers: Layers, input_size: int) -> tuple[Params, dict[str, Any], int]:
     key = jax.eval_shape(jax.random.key, 0)
-    params, outputs = _initialise.eval_shape(layers, key, input_size, None)
+    params, outputs = initial_weights.eval_shape(layers, key, input_size, None)
     return params, leaf_shapes(params), outputs.shape[1]
 
 

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+# Most of the suite's time is compilation of tiny programs, which need no optimising.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """GPUs would otherwise multiply float32 in TF32."""
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def data():
+    """The folder of public data sets, which users do not have."""
+    if not DATA.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data")
+    return DATA
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """With REQUIRE_ALL_TESTS set, as in CI, a test that lacks a peer or data fails."""
+    report = yield
+    if report.skipped and os.environ.get("REQUIRE_ALL_TESTS"):
+        report.outcome = "failed"
+    return report

@@ -1,0 +1,129 @@
+"""Random problems, and a reference network that shares no loop or derivative with the engine."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_bptt as jb
+
+KEY = jax.random.key(0)
+
+
+def assert_close(actual, expected, tolerance=1e-10):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def assert_equal(actual, expected):
+    assert_close(actual, expected, 0)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def random_params(model, features, seed=0, dtype=np.float64):
+    """Weights with no zeros or symmetries that could hide a mistake."""
+    random = np.random.default_rng(seed)
+    shapes = jax.eval_shape(lambda: model.init(KEY, features))
+    return jax.tree.map(lambda x: (0.4 * random.normal(size=x.shape)).astype(dtype), shapes)
+
+
+def random_batch(model, rows, steps, features, seed=0, **fields):
+    inputs = normal(seed + 1, rows, steps, features)
+    return jb.Batch(inputs, normal(seed + 2, *model.output_shape(inputs.shape)), **fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Odd(jb.Cell):
+    """A user's cell with a dict state, a weight used twice, gains, a norm and feedthrough."""
+
+    def init(self, key, input_size):
+        params = super().init(key, input_size)
+        return {**params, "gain": jnp.ones(self.size), "leak": jnp.array(0.5)}
+
+    def initial_state(self, params):
+        return {"h": jnp.zeros(self.size), "trace": jnp.ones((2, self.size))}
+
+    def step(self, params, state, inputs):
+        z = params["W"] @ state["h"] + params["U"] @ inputs + params["b"]
+        z = params["gain"] * z / jnp.sqrt(1 + jnp.mean(z**2))
+        h = jnp.tanh(z + (state["trace"] @ params["W"]).sum(0) / 4)
+        return {"h": h, "trace": params["leak"] * state["trace"] + jnp.stack([h, -(h**2)])}
+
+    def output(self, params, state, inputs):
+        return state["h"] + params["U"] @ inputs
+
+
+def scan_cell(cell, params, state, inputs):
+    def step(state, u):
+        state = cell.step(params, state, u)
+        return state, cell.output(params, state, u)
+
+    return lax.scan(step, cell.initial_state(params) if state is None else state, inputs)
+
+
+def run_episode(model, params, x):
+    """One sequence with no padding and no resets, a layer at a time."""
+    summary = None
+    for layer, p in zip(model.layers, params):
+        if isinstance(layer, jb.Cell):
+            x, summary = scan_cell(layer, p, None, x)[1], None
+        elif isinstance(layer, jb.Bidirectional):
+            ahead = scan_cell(layer.cell, p[0], None, x)[1]
+            back = scan_cell(layer.cell, p[1], None, x[::-1])[1]
+            x = jnp.concatenate([ahead, back[::-1]], -1)
+            summary = jnp.concatenate([ahead[-1], back[-1]])
+        elif isinstance(layer, jb.Last):
+            x = (x[-1] if summary is None else summary)[None]
+        elif not isinstance(layer, jb.Dropout):
+            x, summary = jax.vmap(lambda u, f=layer.apply, p=p: f(p, u, None))(x), None
+    return x
+
+
+def reference_loss(model, params, batch):
+    """Squared error, with each episode of each row cut out and run alone."""
+    rows, steps = batch.inputs.shape[:2]
+    total, count = 0.0, 0
+    for row in range(rows):
+        length = steps if batch.lengths is None else batch.lengths[row]
+        starts = [] if batch.resets is None else np.flatnonzero(batch.resets[row, :length])
+        edges = sorted({0, *starts, length})
+        parts = [run_episode(model, params, batch.inputs[row, a:b]) for a, b in zip(edges, edges[1:])]
+        if not parts:
+            continue
+        last = jb.Last() in model.layers
+        y, own = (parts[-1], np.s_[row, None]) if last else (jnp.concatenate(parts), np.s_[row, :length])
+        d = np.asarray(batch.targets)[own]
+        w = np.ones(len(d)) if batch.weights is None else batch.weights[own]
+        w = np.where(np.isnan(d), 0, w.reshape(len(d), -1))
+        total += jnp.sum(w * (y - np.nan_to_num(d)) ** 2) / 2
+        count += (w != 0).any(1).sum()
+    return total / max(count, 1)
+
+
+def reference_value_and_grad(model, params, batch):
+    return jax.jit(jax.value_and_grad(lambda p: reference_loss(model, p, batch)))(params)
+
+
+def equations(jaxpr, loops=()):
+    """Every equation, with the scans that it is inside."""
+    for eqn in jaxpr.eqns:
+        yield eqn, loops
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from equations(inner, (*loops, eqn) if eqn.primitive.name == "scan" else loops)
+
+
+def temporary_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def zeros_batch(rows, steps, features, outputs):
+    """Shapes only, for lowering."""
+    shapes = (rows, steps, features), (rows, steps, outputs)
+    return jb.Batch(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))

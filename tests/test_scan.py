@@ -1,0 +1,244 @@
+"""`jb.scan` against `lax.scan`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, assert_close, normal, temporary_bytes
+from jax import lax
+
+import jax_bptt as jb
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+W, X0, XS = 0.5 * normal(0, 3, 3), normal(1, 3), normal(2, 23, 3)
+
+
+def plain(scan, w, x0, xs, **options):
+    return scan(lambda x, u: (jnp.tanh(w @ x + u), x * u), x0, xs, **options)
+
+
+def pytrees_integers_and_keys(scan, w, x0, xs):
+    def step(carry, now):
+        key, draw = jax.random.split(carry["key"])
+        x = jnp.sin(carry["x"] @ w + now[0] + jax.random.normal(draw, (3,))) + w[now[1] % 3]
+        return {"x": x, "n": carry["n"] + 1, "key": key}, {"y": (x, None), "n": carry["n"]}
+
+    carry, ys = scan(step, {"x": x0, "n": 0, "key": KEY}, (xs, jnp.arange(len(xs))))
+    return carry["x"], carry["n"], ys
+
+
+def no_inputs(scan, w, x0, xs):
+    return scan(lambda x, _: (jnp.cos(w @ x), None), x0, length=7)
+
+
+def no_carry(scan, w, x0, xs):
+    return scan(lambda _, u: (None, w @ u + x0), None, xs)
+
+
+def no_steps(scan, w, x0, xs):
+    return plain(scan, w, x0, xs[:0])
+
+
+def python_scalar_carry(scan, w, x0, xs):
+    return scan(lambda total, u: (total + u @ w @ x0, total), 0, xs)
+
+
+def results_that_are_not_computed(scan, w, x0, xs):
+    def step(carry, u):
+        a, b, same, _, _ = carry
+        return (b, a * u + same, same, x0, 2.0), (w, u, a, a, 1.0, w.sum())
+
+    return scan(step, (x0, -x0, x0, 2 * x0, 1.0), xs)
+
+
+def nested_calls_and_loops(scan, w, x0, xs):
+    @jax.jit
+    def step(x, u):
+        x = lax.fori_loop(0, 2, lambda _, x: x + 0.1 * jax.nn.relu(w @ x), x)
+        x = jax.checkpoint(lambda x: jnp.tanh(x @ w + u))(x)
+        return x, scan(lambda c, v: (c * w[0, 0] + v, None), 0.0, x)[0]
+
+    return scan(step, x0, xs)
+
+
+def products_of_every_layout(scan, w, x0, xs):
+    cube = jnp.stack([w, w.T**2])
+
+    def step(x, u):
+        y = jnp.einsum("aij,bi->jba", cube, x) + jnp.einsum("bij,bj->ib", cube, x)[..., None]
+        halves = jnp.split(w @ x.T + w.T @ jnp.outer(u, x[:, 0]), [1])
+        return jnp.tanh(y.sum(2).T + (x @ x.T) @ x / 9), (halves, jnp.convolve(u, x0))
+
+    return scan(step, jnp.stack([x0, -x0]), xs)
+
+
+def complex_state(scan, w, x0, xs):
+    z, ys = scan(lambda z, u: ((0.5j * w) @ z + u, abs(z) ** 2), x0 + 1j, xs)
+    return z.real, ys
+
+
+def branch(scan, w, x0, xs):
+    return scan(lambda x, u: (lax.cond(u[0] > 0, lambda: jnp.tanh(w @ x), lambda: u), x), x0, xs)
+
+
+def hardware_keys(scan, w, x0, xs):
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), len(xs))
+    return scan(lambda x, k: (jnp.tanh(w @ x + jax.random.normal(k, (3,))), x), x0, keys)
+
+
+def clipped_gradient(scan, w, x0, xs):
+    @jax.custom_vjp
+    def product(w, x):
+        return w @ x
+
+    def backward(saved, dz):
+        return jnp.outer(dz, saved[1]).clip(-0.1, 0.1), (dz @ saved[0]).clip(-0.3, 0.3)
+
+    product.defvjp(lambda w, x: (w @ x, (w, x)), backward)
+    return scan(lambda x, u: (jnp.tanh(product(w, x) + u), x), x0, xs)
+
+
+CASES = {
+    "plain": plain,
+    "reverse": functools.partial(plain, reverse=True),
+    "unroll": functools.partial(plain, unroll=4, length=23),
+    "unroll all": lambda scan, w, x0, xs: plain(scan, w, x0, xs[:3], unroll=True),
+    **{
+        case.__name__: case
+        for case in [
+            *(pytrees_integers_and_keys, no_inputs, no_carry, no_steps, python_scalar_carry),
+            *(results_that_are_not_computed, nested_calls_and_loops, products_of_every_layout),
+            *(complex_state, branch, hardware_keys, clipped_gradient),
+        ]
+    },
+}
+
+
+def summary(case, scan):
+    def function(*arguments):
+        results = case(scan, *arguments)
+        floats = [x for x in jax.tree.leaves(results) if x.dtype == jnp.float64]
+        return sum(jnp.sum(jnp.sin(x + i)) for i, x in enumerate(floats)), results
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("name", "checkpoint"),
+    [(name, False) for name in CASES]
+    + [(name, True) for name in ("reverse", "pytrees_integers_and_keys", "no_carry", "branch")],
+)
+def test_same_results_and_derivatives_as_lax_scan(name, checkpoint):
+    def everything(scan):
+        function, at = summary(CASES[name], scan), (W, X0, XS)
+        backward = jax.value_and_grad(function, (0, 1, 2), has_aux=True)(*at)
+        if name == "clipped_gradient":
+            return backward
+        return backward, jax.jvp(lambda *x: function(*x)[0], at, at)
+
+    found = jax.jit(lambda: everything(functools.partial(jb.scan, checkpoint=checkpoint)))()
+    assert_close(found, jax.jit(lambda: everything(lax.scan))())
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.jacrev(jax.grad(f)),
+        lambda f: jax.grad(lambda w: jax.jvp(f, (w,), (w,))[1]),
+        lambda f: jax.grad(jax.checkpoint(f)),
+        lambda f: jax.grad(lambda w: lax.scan(lambda c, _: (c + f(c * w), None), 0.1, length=2)[0]),
+        lambda f: lambda w: jax.linear_transpose(jax.linearize(f, w)[1], w)(1.0),
+    ],
+    ids=["reverse twice", "reverse of forward", "remat", "in a scan", "linearize"],
+)
+def test_composes_with_other_transforms(transform):
+    def loss(scan):
+        return lambda w: plain(scan, w, X0, XS[:6])[1].sum()
+
+    assert_close(jax.jit(transform(loss(jb.scan)))(W), jax.jit(transform(loss(lax.scan)))(W))
+
+
+def test_works_outside_jit_and_compiles_a_known_step_once(caplog):
+    def step(x, u):
+        return jnp.tanh(W @ x + u), x
+
+    assert_close(jb.scan(step, X0, XS), lax.scan(step, X0, XS))
+    with jax.log_compiles():
+        jb.scan(step, X0, XS)
+    assert "Compiling" not in caplog.text
+    gradients = (jax.grad(lambda w, s=s: plain(s, w, X0, XS)[0].sum())(W) for s in (jb.scan, lax.scan))
+    assert_close(*gradients)
+
+
+def test_forward_mode_through_a_while_loop():
+    def halve(scan, x):
+        def step(x, _):
+            return lax.while_loop(lambda x: x > 1, lambda x: x / 2, 3 * x), x
+
+        return scan(step, x, length=4)
+
+    assert_close(*(jax.jvp(functools.partial(halve, s), (0.7,), (1.0,)) for s in (jb.scan, lax.scan)))
+
+
+def test_side_effects_happen_once_per_step_in_order():
+    seen = []
+
+    def step(x, k):
+        jax.debug.callback(lambda k: seen.append(int(k)), k, ordered=True)
+        return jnp.sin(x), None
+
+    jax.grad(lambda x: jb.scan(step, x, jnp.arange(5))[0])(1.0)
+    jax.effects_barrier()
+    assert seen == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_rows_sharded_by_the_user(kind):
+    kinds = (getattr(jax.sharding.AxisType, kind),)
+    mesh = jax.make_mesh((2,), ("rows",), kinds, devices=jax.devices("cpu")[:2])
+
+    def loss(scan, w, xs):
+        return scan(lambda x, u: (jnp.tanh(x @ w + u), x), xs[0], xs)[1].sum()
+
+    def by_hand(w, xs):
+        local = lambda w, xs: lax.psum(loss(jb.scan, w, xs), "rows")  # noqa: E731
+        return jax.shard_map(local, in_specs=(jax.P(), jax.P(None, "rows")), out_specs=jax.P())(w, xs)
+
+    xs = normal(0, 6, 4, 3)
+    expected = jax.grad(functools.partial(loss, lax.scan))(W, xs)
+    with jax.set_mesh(mesh):
+        xs = jax.device_put(xs, jax.P(None, "rows"))
+        assert_close(jax.jit(jax.grad(functools.partial(loss, jb.scan)))(W, xs), expected)
+        assert_close(jax.jit(jax.grad(by_hand))(W, xs), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((lambda x, u: (x, u), 0.0), ValueError, "length"),
+        ((lambda x, u: (x, u), 0.0, XS, 5), ValueError, "length=5"),
+        ((lambda x, u: (x, u), 0.0, (XS, XS[1:])), ValueError, "leading axis"),
+        ((lambda x, u: (u, u), 0.0, XS), TypeError, "carry"),
+        ((lambda x, u: x, 0.0, XS), TypeError, "pair"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jb.scan(*arguments)
+
+
+def test_flax_lstm_in_half_the_memory():
+    cell = pytest.importorskip("flax.linen").OptimizedLSTMCell(128)
+    inputs, start = jnp.zeros((200, 32, 16), "float32"), (jnp.zeros((32, 128), "float32"),) * 2
+    weights = jax.eval_shape(cell.init, KEY, start, inputs[0])
+
+    def memory(scan):
+        def loss(weights, inputs):
+            return (scan(functools.partial(cell.apply, weights), start, inputs)[1] ** 2).sum()
+
+        return temporary_bytes(jax.grad(loss), weights, inputs)
+
+    assert memory(jb.scan) <= memory(lax.scan) / 2
