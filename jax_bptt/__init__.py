@@ -9,6 +9,7 @@ from jax_bptt.network.methods import BPTT
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import adjoint, evaluate, value_and_grad
 from jax_bptt.training.batching import pad, windows
-from jax_bptt.training.fit import Diverged, Interrupted, fit
+from jax_bptt.training.fit import fit
+from jax_bptt.training.job import Diverged, Interrupted
 from jax_bptt.training.saving import load, save
 from jax_bptt.training.trainer import trainer

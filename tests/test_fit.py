@@ -1,0 +1,277 @@
+import io
+import signal
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import KEY, assert_close, assert_equal, normal, random_batch, random_params
+
+import jax_bptt as jb
+from jax_bptt.training import feeds, job
+
+MODEL = jb.Network(jb.Elman(3), jb.Dense(1))
+PARAMS = random_params(MODEL, 2, dtype=np.float32)
+DATA = random_batch(MODEL, 7, 6, 2)
+STILL = optax.sgd(0.0)
+
+# Its weights are zero, so each step's loss spells out which targets it saw.
+BLANK = jb.Network(jb.Dense(1, bias=False))
+BLANK_PARAMS = ({"W": np.zeros((1, 1), np.float32)},)
+
+
+def target_itself(output, target):
+    return output + target
+
+
+def test_a_step_is_the_optimizers_update_of_the_gradient():
+    trainer = jb.trainer(MODEL, optax.sgd(0.1))
+    state, info = trainer.step(trainer.init(PARAMS, KEY), DATA)
+    value, grads = jb.value_and_grad(MODEL, PARAMS, DATA)
+    assert_close(state.params, optax.tree.add_scale(PARAMS, -0.1, grads), 1e-6)
+    assert_close((info.loss, info.grad_norm), (value, optax.tree.norm(grads)), 1e-6)
+
+
+def test_fit_takes_the_trainers_steps_and_line_searches_work():
+    trainer = jb.trainer(MODEL, optax.lbfgs())
+    state, losses = trainer.init(PARAMS), []
+    for _ in range(4):
+        state, info = trainer.step(state, DATA)
+        losses.append(info.loss)
+    run = jb.fit(MODEL, DATA, trainer, 4, params=PARAMS)
+    assert_close((run.params, run.history.loss), (state.params, np.array(losses)), 1e-4)
+    assert (np.diff(losses) < 0).all()
+
+
+def test_every_row_is_seen_in_every_pass_in_a_new_order():
+    data = jb.Batch(np.zeros((7, 1, 1)), 4.0 ** np.arange(7).reshape(7, 1, 1))
+    run = jb.fit(BLANK, data, STILL, 6, loss=target_itself, batch_size=3, params=BLANK_PARAMS)
+    passes = np.rint(3 * run.history.loss).astype(int).reshape(2, 3)
+    for total in passes.sum(1):
+        assert all(total // 4**row % 4 for row in range(7))
+    assert passes[0].tolist() != passes[1].tolist()
+
+
+def test_short_batches_are_cut_short_and_lose_no_step():
+    lengths = np.array([3] * 30 + [200, 40])
+    assert feeds._cuts(lengths, 200, 1) == [3, 40, 200]
+    assert feeds._cuts(np.arange(1, 101), 128, 16) == [100]
+    targets = np.broadcast_to(np.arange(200.0)[:, None], (32, 200, 1))
+    data = jb.Batch(0 * targets, targets, lengths)
+    run = jb.fit(BLANK, data, STILL, 32, loss=target_itself, batch_size=1, params=BLANK_PARAMS)
+    assert_close(np.sort(run.history.loss), np.sort((lengths - 1) / 2), 1e-6)
+
+
+def test_a_stream_is_taken_in_order_with_its_state_carried():
+    data = random_batch(MODEL, 2, 10, 2)
+    errors = (MODEL.apply(PARAMS, data.inputs)[0] - data.targets) ** 2 / 2
+    expected = np.array([errors[:, k : k + 4].mean() for k in (0, 4, 8)] * 2)
+    run = jb.fit(MODEL, data, STILL, 6, params=PARAMS, stream=4)
+    assert_close(run.history.loss, expected, 1e-5)
+
+
+def in_jax(key):
+    return jb.Batch(jnp.zeros((1, 2, 1)), jnp.full((1, 2, 1), jax.random.uniform(key)))
+
+
+def in_numpy(key):
+    random = np.random.default_rng(np.array(jax.random.key_data(key)))
+    steps = random.integers(17, 33)
+    return jb.Batch(np.zeros((1, steps, 1)), np.full((1, steps, 1), random.random()))
+
+
+def ignoring_its_key(key, random=np.random.default_rng(0)):
+    return jb.Batch(np.zeros((1, 2, 1)), np.full((1, 2, 1), random.random()))
+
+
+@pytest.mark.parametrize("make", [in_jax, in_numpy, ignoring_its_key])
+def test_a_function_makes_a_fresh_batch_at_every_step_with_few_compilations(make):
+    traces = []
+    counting = optax.stateless(lambda grads, _: traces.append(1) or optax.tree.zeros_like(grads))
+    run = jb.fit(BLANK, make, counting, 20, loss=target_itself, params=BLANK_PARAMS)
+    assert len(set(run.history.loss)) == 20
+    assert len(traces) <= 2
+
+
+def test_validation_returns_the_best_weights_and_stops_early():
+    ones = np.ones((1, 1, 1))
+    train, valid = jb.Batch(ones, ones), jb.Batch(ones, ones / 2)
+    options = {"params": BLANK_PARAMS, "validate_every": 2, "patience": 3}
+    run = jb.fit(BLANK, train, optax.sgd(0.1), 100, validation=valid, **options)
+    assert (run.step, len(run.history.loss)) == (6, 12)
+    assert run.history.validation_step.tolist() == [0, 2, 4, 6, 8, 10, 12]
+    assert_close(run.params[0]["W"].item(), 1 - 0.9**6, 1e-6)
+    assert "no better" in run.stopped
+
+
+def test_divergence_gives_the_step_and_keeps_the_last_good_weights():
+    ones = np.ones((1, 1, 1))
+    with pytest.raises(jb.Diverged, match=r"at step 7: .*smaller learning rate") as caught:
+        jb.fit(BLANK, jb.Batch(ones, ones), optax.sgd(1001.0), 100, params=BLANK_PARAMS)
+    run = caught.value.run
+    assert run.step == 6
+    assert jb.evaluate(BLANK, run.params, jb.Batch(ones, ones)) == run.history.loss[6] < np.inf
+
+
+def test_a_rare_update_that_is_not_finite_is_left_out_and_reported():
+    rate = optax.sgd(lambda step: jnp.where(step < 0, 0, 0.1))
+    data = jb.Batch(np.array([1, 1, 1e30, 1]).reshape(1, 4, 1), np.ones((1, 4, 1)))
+    with pytest.warns(UserWarning, match="left out 1 update"):
+        run = jb.fit(BLANK, data, rate, 4, params=BLANK_PARAMS, stream=1)
+    assert_close(run.params[0]["W"].item(), 1 - 0.9**3, 1e-6)
+
+
+def test_nan_in_a_made_batch_is_named_as_the_cause():
+    def sometimes_nan(key):
+        return in_jax(key)._replace(inputs=jnp.full((1, 2, 1), jnp.nan))
+
+    with pytest.raises(ValueError, match=r"step 0: .*inputs\[0, 0, 0\] is nan"):
+        jb.fit(BLANK, sometimes_nan, STILL, 5)
+
+
+def with_nan(batch):
+    inputs = batch.inputs.copy()
+    inputs[2, 5, 0] = inputs[3, 4, 1] = np.nan
+    return batch._replace(inputs=inputs, lengths=[6, 6, 5, 6, 6, 6, 6])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data": with_nan(DATA)}, r"data.inputs\[3, 4, 1\] is nan"),
+        ({"validation": with_nan(DATA)}, r"validation.inputs\[3, 4, 1\] is nan"),
+        ({"data": DATA._replace(targets=DATA.targets + np.inf)}, r"targets\[0, 0, 0\] is inf"),
+        ({"data": DATA._replace(targets=DATA.targets * np.nan)}, "No target in data counts"),
+        ({"data": (DATA.inputs, DATA.targets)}, "must be a Batch"),
+        ({"data": in_jax, "batch_size": 2}, "makes its own"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"steps": 1e3}, "steps must be"),
+        ({"patience": 3}, "needs a validation"),
+        ({"stream": 2, "batch_size": 2}, "no batch_size"),
+        ({"optimizer": optax.adam}, "such as optax.adam"),
+        ({"optimizer": jb.trainer(MODEL, STILL), "loss": target_itself}, "another model or loss"),
+        ({"mesh": 2}, "jax.devices"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    with pytest.raises(ValueError, match=message):
+        jb.fit(**{"model": MODEL, "data": DATA, "optimizer": STILL, "steps": 1, **changes})
+
+
+def test_the_progress_bar_shows_only_in_a_terminal(monkeypatch):
+    for terminal in (False, True):
+        stream = io.StringIO()
+        stream.isatty = lambda answer=terminal: answer
+        monkeypatch.setattr(sys, "stderr", stream)
+        jb.fit(BLANK, in_jax, STILL, 3)
+        assert ("3/3" in stream.getvalue()) if terminal else not stream.getvalue()
+
+
+JOB = """
+    import numpy as np, optax, jax_bptt as jb
+    random = np.random.default_rng(0)
+    data = jb.Batch(random.normal(size=(7, 6, 2)), random.normal(size=(7, 6, 1)))
+    model = jb.Network(jb.Elman(3), jb.Dropout(0.2), jb.Dense(1))
+    options = dict(model=model, data=data, optimizer=optax.adam(0.01), steps=95, batch_size=3,
+                   validation=data._replace(targets=-data.targets), validate_every=10)
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    names = {}
+    exec(textwrap.dedent(JOB), names)
+    return names["options"], jb.fit(**names["options"])
+
+
+def assert_same_run(run, expected):
+    assert_equal(run[:3], expected[:3])
+
+
+def test_resumes_bit_for_bit_after_ctrl_c_and_after_a_shorter_run(unbroken, tmp_path, monkeypatch):
+    options, expected = unbroken
+    jb.fit(**{**options, "steps": 17}, directory=tmp_path)
+    advance = job.Loop.advance
+
+    def interrupted(self, state, step, count):
+        if step >= 40:
+            signal.raise_signal(signal.SIGINT)
+        return advance(self, state, step, count)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
+        patch.setattr(job.Loop, "advance", interrupted)
+        jb.fit(**options, directory=tmp_path)
+    assert len(caught.value.run.history.loss) == len(np.load(tmp_path / "checkpoint.npz")["records"]) == 40
+    assert_same_run(jb.fit(**options, directory=tmp_path), expected)
+
+
+def test_resumes_bit_for_bit_after_a_kill_during_a_write(unbroken, tmp_path):
+    script = """
+    import os, sys
+    from jax_bptt.training import job
+    job.CHECKPOINT_SECONDS, savez = 0, np.savez
+    def dying(file, **arrays):
+        savez(file, **arrays)
+        if len(arrays["records"]) >= 50:
+            file.truncate(100)
+            os.kill(os.getpid(), 9)
+    np.savez = dying
+    jb.fit(**options, directory=sys.argv[1])
+    """
+    command = [sys.executable, "-c", textwrap.dedent(JOB + script), tmp_path]
+    assert subprocess.run(command).returncode in (-9, 9)
+    assert len(list(tmp_path.iterdir())) == 2
+    with np.load(tmp_path / "checkpoint.npz") as kept:
+        assert 40 <= len(kept["records"]) < 50
+    options, expected = unbroken
+    assert_same_run(jb.fit(**options, directory=tmp_path), expected)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.npz"]
+
+
+def test_a_stream_resumes_with_its_state(tmp_path):
+    options = {"model": MODEL, "data": DATA, "optimizer": optax.adam(0.1), "stream": 2}
+    jb.fit(**options, steps=4, directory=tmp_path)
+    assert_same_run(jb.fit(**options, steps=8, directory=tmp_path), jb.fit(**options, steps=8))
+
+
+def test_another_runs_directory_is_refused_and_left_alone(tmp_path):
+    ones = np.ones((4, 1, 1))
+    options = {"model": BLANK, "data": jb.Batch(ones, ones), "optimizer": optax.sgd(0.1)}
+    jb.fit(**options, steps=5, directory=tmp_path)
+    before = (tmp_path / "checkpoint.npz").read_bytes()
+    for changes, message in [
+        ({"model": jb.Network(jb.Dense(1, jnp.tanh, bias=False))}, "different model"),
+        ({"data": jb.Batch(ones, ones + 1e-9)}, "different data"),
+        ({"data": in_jax}, "different data"),
+        ({"key": jax.random.key(1)}, "different key"),
+        ({"optimizer": optax.sgd(0.11)}, "different optimizer"),
+        ({"steps": 4}, "run of 5 steps"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jb.fit(**{**options, "steps": 9, **changes}, directory=tmp_path)
+    assert (tmp_path / "checkpoint.npz").read_bytes() == before
+
+
+def test_pad():
+    batch = jb.pad([normal(0, 2, 3), [], normal(1, 4, 3)], [[1, 2], [], [3, 4, 5, 6]])
+    assert batch.lengths.tolist() == [2, 0, 4]
+    assert batch.targets.tolist() == [[1, 2, 0, 0], [0] * 4, [3, 4, 5, 6]]
+    assert_equal(batch.inputs[0], np.vstack([normal(0, 2, 3), np.zeros((2, 3))]))
+    assert jb.pad([np.ones((2, 1)), np.ones((3, 1))], np.eye(2)).targets.shape == (2, 2)
+    with pytest.raises(ValueError, match=r"inputs\[1\] has 3 steps"):
+        jb.pad([np.ones((2, 1)), np.ones((3, 1))], [np.ones(2), np.ones(4)])
+    with pytest.raises(ValueError, match=r"inputs\[1\] has shape \(3, 1\)"):
+        jb.pad([np.ones((2, 2)), np.ones((3, 1))])
+    with pytest.raises(ValueError, match="2 input sequences, but 1 targets"):
+        jb.pad([np.ones((2, 1)), np.ones((3, 1))], [0])
+
+
+@pytest.mark.parametrize(("length", "warmup"), [(1, 0), (4, 0), (4, 3), (3, 10), (50, 2)])
+def test_windows_count_every_target_once(length, warmup):
+    batch = jb.windows(np.arange(11.0)[:, None], np.arange(11), length, warmup)
+    assert batch.targets[batch.weights > 0].tolist() == list(range(warmup, 11))
+    assert_equal(batch.inputs[..., 0], batch.targets)
