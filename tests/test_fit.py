@@ -1,5 +1,4 @@
 import io
-import signal
 import subprocess
 import sys
 import textwrap
@@ -57,7 +56,7 @@ def test_every_row_is_seen_in_every_pass_in_a_new_order():
 
 
 def test_short_batches_are_cut_short_and_lose_no_step():
-    lengths = np.array([3] * 30 + [200, 40])
+    lengths = np.array([3] * 28 + [200, 40, 40, 40])
     assert feeds._cuts(lengths, 200, 1) == [3, 40, 200]
     assert feeds._cuts(np.arange(1, 101), 128, 16) == [100]
     targets = np.broadcast_to(np.arange(200.0)[:, None], (32, 200, 1))
@@ -199,7 +198,7 @@ def test_resumes_bit_for_bit_after_ctrl_c_and_after_a_shorter_run(unbroken, tmp_
 
     def interrupted(self, state, step, count):
         if step >= 40:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return advance(self, state, step, count)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:

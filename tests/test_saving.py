@@ -47,7 +47,7 @@ def test_every_layer_and_dtype_survives(tmp_path, dtype):
 def test_a_version_1_model_opens():
     model, params = jb.load(FIXTURES / "model_v1.npz")
     assert model == EVERY_LAYER
-    assert_close(model.apply(params, [[4, 0, 2]])[0], np.array([[@OUT@]]), 1e-6)
+    assert_close(model.apply(params, [[4, 0, 2]])[0], np.array([[0.8146015, 0.5865693]]), 1e-6)
 
 
 def test_a_version_1_checkpoint_resumes(tmp_path):

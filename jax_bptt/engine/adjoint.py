@@ -13,15 +13,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
+from jax_bptt.engine.blocks import Series, room
 from jax_bptt.engine.graph import Graph, Values, aval, evaluate, is_continuous, variables
 from jax_bptt.engine.products import multiply
-from jax_bptt.engine.recurrence import Arrays, Recurrence
-from jax_bptt.engine.sweep import Loop
+from jax_bptt.engine.recurrence import Arrays, Recurrence, Saved
+from jax_bptt.engine.sweep import Sweep
 from jax_bptt.engine.tracing import Step, is_weight_product, prepare
 
 
@@ -35,49 +35,67 @@ class _Taps(NamedTuple):
 
 def backward(
     recurrence: Recurrence,
-    primals: tuple[Arrays, Arrays, list[Any]],
-    by_weights: Sequence[Var],
-    by_inputs: Sequence[Var],
+    w: Arrays,
+    u: Arrays,
+    saved: Saved,
+    by: Sequence[Var],
     dx_last: Arrays,
     dy: dict[int, Array],
-) -> tuple[Arrays, Arrays, Arrays]:
-    """dE/dw, dE/dx(0) and dE/du, from dE/dx(K) and dE/dy.
+) -> dict[Var, Array]:
+    """dE/dw, dE/dx(0) and dE/du by their variables, from dE/dx(K) and dE/dy.
 
     Args:
         recurrence: the step.
-        primals: the weights, the inputs, and what the forward pass saved.
-        by_weights: the weights to differentiate by.
-        by_inputs: the inputs to differentiate by.
+        w: the weights.
+        u: the inputs.
+        saved: what the forward pass saved.
+        by: the weights and inputs to differentiate by.
         dx_last: dE/dx(K), for the continuous leaves of the state.
         dy: dE/dy(1..K) by the output's position, where it is not zero.
     """
-    w, u, saved = primals
-    weights, blocks, plan = dict(zip(recurrence.weights, w)), recurrence.blocks, recurrence.plan
+    blocks, plan, options = recurrence.blocks, recurrence.plan, recurrence.options
+    weights = dict(zip(recurrence.weights, w))
+    by_weights, by_inputs = ([v for v in vs if v in by] for vs in (weights, recurrence.inputs))
     taps = _find_taps(recurrence, by_weights)
     step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, by_inputs, dy)
     state_in, inputs_in, dx_in, dy_in = inputs
     saved_out, operands_out, (dx_out, du_out, dz_out) = outputs
     wanted, tree = jax.tree.flatten((operands_out, dz_out, du_out))
-    loop = Loop(step.graph, dx_in, dx_out, True, plan.ahead_backward, recurrence.unroll)
+    known = [*saved_out, *state_in, *inputs_in, *dy_in]
+    sweep = Sweep(step.graph, step.fixed, known, dx_in, dx_out, wanted, plan.ahead_backward)
 
-    def block(steps: int, carry: Any, u: Arrays, part: Any) -> tuple[Any, Arrays]:
-        (dx, dw), ((start, values), seeds) = carry, part
+    def block(steps: int, index: Any, carry: Any) -> Any:
+        dx, scratch, dw, du = carry
+        first = index * blocks.size
+        source, offset = saved, first
         if plan.checkpoint:
-            _, values = recurrence.block(w, start, u, recurrence.saved, steps)
-        states = _states_before(recurrence, start, values, steps)
-        known = zip([*saved_out, *state_in, *inputs_in, *dy_in], [*values, *states, *u, *seeds])
-        stacked = {v: x for v, x in known if isinstance(v, Var) and v not in step.fixed}
-        dx, results = loop.sweep(dx, step.fixed, stacked, wanted, steps)
-        operands, dz, du = jax.tree.unflatten(tree, results)
+            start = [Series(x).at(index) for x in saved.states]
+            source, offset = recurrence.recompute(w, start, u, first, steps), 0
+        series = [
+            *(Series(x, offset + 1) for x in source.states),
+            *(Series(x, offset) for x in [*source.values, *source.states]),
+            *recurrence.inputs_from(u, first),
+            *(Series(seed, first) for seed in dy.values()),
+        ]
+        if plan.narrow:
+            series = [Series(x.block(steps)) for x in series[: len(known)]]
+        records = {v: Series(x) for v, x in zip(sweep.kept, scratch)}
+        given = dict(zip(known, series))
+        dx, filled, results = sweep.run(dx, given, records, steps, True, options.unroll)
+
+        operands, dz, du_here = jax.tree.unflatten(tree, results)
         operands, dz = dict(zip(taps.operands, operands)), dict(zip(taps.results, dz))
         shares = [_weight_gradient(e, weights, by_weights, operands, dz, steps) for e in taps.eqns]
         dw = [sum((s[v] for s in shares if v in s), total) for v, total in zip(by_weights, dw)]
-        return (dx, dw), du
+        du = [Series(x, first, options.axis).with_block(part) for x, part in zip(du, du_here)]
+        return dx, [filled[v] for v in sweep.kept], dw, du
 
-    parts = list(zip(saved, blocks.cut([] if recurrence.total else list(dy.values()))))
-    zeros = [ad.zeros_like_aval(aval(v)) for v in by_weights]
-    (dx0, dw), du = blocks.scan(block, (dx_last, zeros), u, parts, reverse=True)
-    return dw, dx0, [jnp.moveaxis(x, 0, blocks.axis) for x in blocks.join(du)]
+    dw = [ad.zeros_like_aval(aval(v)) for v in by_weights]
+    du = [room(v, blocks.steps, options.axis) for v in by_inputs]
+    scratch = [room(v, blocks.size) for v in sweep.kept]
+    dx0, _, dw, du = blocks.fold(block, (dx_last, scratch, dw, du), reverse=True)
+    state = [v for v in recurrence.state if is_continuous(v)]
+    return dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx0, *du]))
 
 
 def _find_taps(recurrence: Recurrence, by_weights: Sequence[Var]) -> _Taps:
@@ -106,7 +124,8 @@ def _trace_adjoint_step(
     state = [v for v in recurrence.state if is_continuous(v)]
     next_state = [a for a in recurrence.next_state if is_continuous(a)]
     outputs = [recurrence.outputs[i] for i in seeds]
-    wanted, tree = jax.tree.flatten(((next_state, outputs), (recurrence.saved, taps.operands)))
+    saved = [*recurrence.next_state, *recurrence.plan.saved]
+    wanted, tree = jax.tree.flatten(((next_state, outputs), (saved, taps.operands)))
 
     def adjoint_step(x: Arrays, u: Arrays, dx: Arrays, dy: Arrays) -> Any:
         known = {**weights, **dict(zip([*recurrence.state, *recurrence.inputs], [*x, *u]))}
@@ -125,21 +144,14 @@ def _trace_adjoint_step(
         zeros = [ad.zeros_like_aval(aval(v)) for v in taps.results]
         at = [known[v] for v in state], [known[v] for v in by_inputs], zeros
         _, pull_back, (saved, operands) = jax.vjp(tapped_step, *at, has_aux=True)
-        return saved, operands, pull_back((dx, list(seeds.values()) if recurrence.total else dy))
+        return saved, operands, pull_back((dx, list(seeds.values()) if recurrence.options.total else dy))
 
-    groups = recurrence.state, recurrence.inputs, state, [] if recurrence.total else outputs
+    groups = recurrence.state, recurrence.inputs, state, [] if recurrence.options.total else outputs
     types = [[aval(a) for a in group] for group in groups]
     traced, shapes = jax.make_jaxpr(adjoint_step, return_shape=True)(*types)
-    step = prepare(traced.jaxpr, traced.consts, split_products=True)
+    step = prepare(traced.jaxpr, traced.consts, backward=True)
     inputs = jax.tree.unflatten(jax.tree.structure(types), step.inputs)
     return step, inputs, jax.tree.unflatten(jax.tree.structure(shapes), step.outputs)
-
-
-def _states_before(recurrence: Recurrence, start: Arrays, values: Arrays, steps: int) -> Arrays:
-    """x(k-1) for each step of a block, from its first state and the saved x(k)."""
-    stacked = dict(zip(recurrence.saved, values))
-    after = recurrence.graph.run_block({}, stacked, recurrence.next_state, steps)
-    return [jnp.concatenate([first[None], x[:-1]]) for first, x in zip(start, after)]
 
 
 def _weight_gradient(

@@ -1,4 +1,4 @@
-"""Cutting time into blocks of steps, and scanning over the blocks."""
+"""Going through time in blocks of steps, reading and writing whole-sequence arrays in place."""
 
 import functools
 from collections.abc import Callable
@@ -7,59 +7,70 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Var, unmapped_aval
+from jax.interpreters import ad
+
+_INDEXING: dict[str, Any] = {"allow_negative_indices": False}
+
+
+def room(variable: Var, steps: int, axis: int = 0) -> Array:
+    """Zeros, for a variable's values at so many steps."""
+    kind: Any = unmapped_aval(steps, axis, variable.aval)
+    if jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):
+        return jnp.zeros(kind.shape, kind.dtype)
+    return ad.zeros_like_aval(kind)  # Unlike jnp.zeros, it keeps the sharding.
+
+
+class Series(NamedTuple):
+    """The steps of `array` from `first` on, with time on `axis`."""
+
+    array: Array
+    first: Any = 0
+    axis: int = 0
+
+    def at(self, k: Array) -> Array:
+        return lax.dynamic_index_in_dim(self.array, self.first + k, self.axis, False, **_INDEXING)
+
+    def block(self, steps: int) -> Array:
+        """So many steps, with time first."""
+        part = lax.dynamic_slice_in_dim(self.array, self.first, steps, self.axis, **_INDEXING)
+        return jnp.moveaxis(part, self.axis, 0)
+
+    def with_block(self, values: Array, k: Any = 0) -> Array:
+        """The array, with `values` (time first) from step k on."""
+        values, start = jnp.moveaxis(values, 0, self.axis), self.first + k
+        return lax.dynamic_update_slice_in_dim(self.array, values, start, self.axis, **_INDEXING)
 
 
 class Blocks(NamedTuple):
-    """`steps` steps as whole blocks of `size`, then one shorter block if any steps remain.
-
-    Data cut by it is a list with one pytree per block length, whose leaves have
-    the shape (blocks, steps in a block, ...). Inputs are never cut: each block
-    reads its steps from them in place, along `axis`.
-    """
+    """`steps` steps as whole blocks of `size`, then one shorter block if any steps remain."""
 
     steps: int
     size: int
-    axis: int
 
     @property
-    def groups(self) -> list[tuple[int, int, int]]:
-        """For each length of block: the first step, the number of blocks, and the length."""
-        count, rest = divmod(self.steps, self.size)
-        both = [(0, count, self.size), (self.steps - rest, 1, rest)]
-        return [(first, count, size) for first, count, size in both if count and size]
+    def count(self) -> int:
+        return -(-self.steps // self.size)
 
-    def cut(self, tree: Any) -> list[Any]:
-        def part(first: int, count: int, size: int, x: Array) -> Array:
-            return x[first : first + count * size].reshape(count, size, *x.shape[1:])
+    def fold(self, block: Callable[[int, Any, Any], Any], carry: Any, reverse: bool = False) -> Any:
+        """`carry = block(steps, index, carry)` for each block. Its first step is index * size."""
+        whole, rest = divmod(self.steps, self.size)
+        if reverse and rest:
+            carry = block(rest, whole, carry)
+        carry = repeat(whole, functools.partial(block, self.size), carry, reverse)
+        return block(rest, whole, carry) if rest and not reverse else carry
 
-        return [jax.tree.map(functools.partial(part, *group), tree) for group in self.groups]
 
-    def join(self, parts: list[Any]) -> Any:
-        return jax.tree.map(lambda *x: jnp.concatenate([lax.collapse(p, 0, 2) for p in x]), *parts)
+def repeat(
+    count: int, body: Callable[[Any, Any], Any], carry: Any, reverse: bool, unroll: int = 1
+) -> Any:
+    """`carry = body(k, carry)` for k = 0..count-1, or the reverse, as a `lax.scan`."""
+    if count <= 1:
+        return body(0, carry) if count else carry
 
-    def scan(
-        self,
-        block: Callable[[int, Any, list[Array], Any], tuple[Any, Any]],
-        carry: Any,
-        inputs: list[Array],
-        parts: list[Any] | None = None,
-        reverse: bool = False,
-    ) -> tuple[Any, list[Any]]:
-        """`lax.scan` of `block(steps, carry, inputs, part)`. Its results come cut."""
+    def step(counted: tuple[Array, Any], _: None) -> tuple[Any, None]:
+        k, carry = counted
+        return (k - 1 if reverse else k + 1, body(k, carry)), None
 
-        def step(size: int, carry: Any, now: tuple[Array, Any]) -> tuple[Any, Any]:
-            first, part = now
-            return block(size, carry, [self._read(x, first, size) for x in inputs], part)
-
-        order = slice(None, None, -1 if reverse else 1)
-        results = []
-        for (first, count, size), part in list(zip(self.groups, parts or [None, None]))[order]:
-            firsts = first + size * lax.iota(jnp.int32, count)
-            body = functools.partial(step, size)
-            carry, result = lax.scan(body, carry, (firsts, part), reverse=reverse)
-            results.append(result)
-        return carry, results[order]
-
-    def _read(self, x: Array, first: Array, size: int) -> Array:
-        steps = lax.dynamic_slice_in_dim(x, first, size, self.axis, allow_negative_indices=False)
-        return jnp.moveaxis(steps, self.axis, 0)
+    start = count - 1 if reverse else 0
+    return lax.scan(step, (start, carry), None, count, reverse, unroll)[0][1]

@@ -1,21 +1,28 @@
-"""The recurrence's derivative rule: the two solves with dg/dx, as JAX sees them."""
+"""The recurrence's derivative rule: the two solves with dg/dx, as JAX sees them.
+
+The gradient comes from the adjoint. Forward mode, and derivatives of the gradient,
+come from `plain_scan`: the fast passes index whole-sequence arrays at every step,
+and their own reverse derivative would take quadratic time.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
+from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
 from jax_bptt.engine.adjoint import backward
-from jax_bptt.engine.graph import aval, is_continuous, variables
-from jax_bptt.engine.linear import linear_map
-from jax_bptt.engine.recurrence import Recurrence
+from jax_bptt.engine.graph import is_continuous
+from jax_bptt.engine.linear import jvp_by, linear_map
+from jax_bptt.engine.plain import plain_scan
+from jax_bptt.engine.recurrence import Arrays, Recurrence
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def solve(recurrence: Recurrence, w: list[Array], x0: list[Array], u: list[Array]) -> list[Array]:
+def solve(recurrence: Recurrence, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
     """The leaves of x(K), then those of y(1..K)."""
     x, y, _ = recurrence.forward(w, x0, u)
     return [*x, *y]
@@ -23,44 +30,66 @@ def solve(recurrence: Recurrence, w: list[Array], x0: list[Array], u: list[Array
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
 def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
-    arguments = [*recurrence.weights, *recurrence.state, *recurrence.inputs]
-    given = dict(zip(arguments, jax.tree.leaves(tangents)))
-    moving = [v for v, t in given.items() if is_continuous(v) and not isinstance(t, SymbolicZero)]
+    names = [*recurrence.weights, *recurrence.state, *recurrence.inputs]
+    arguments, directions = jax.tree.leaves(primals), jax.tree.leaves(tangents)
+    moving = [i for i, t in enumerate(directions) if is_continuous(names[i]) and _moves(t)]
     results = [*recurrence.next_state, *recurrence.outputs]
     smooth = [i for i, a in enumerate(results) if is_continuous(a)]
-    x, y, saved = recurrence.forward(*primals, saving=True)
-    point, tree = jax.tree.flatten((primals, saved))
+    groups, n = jax.tree.structure(primals), len(names)
 
-    def sensitivities(point: list[Array], directions: list[Array]) -> list[Array]:
+    def plain(*arguments: Any) -> Arrays:
+        values = _solve_plainly(recurrence, *jax.tree.unflatten(groups, arguments))
+        return [values[i] for i in smooth]
+
+    def sensitivities(point: Arrays, directions: Arrays) -> Arrays:
         """Solve from the right, forward in time."""
-        values = dict(zip(arguments, point))
+        return jvp_by(plain, point[:n], dict(zip(moving, directions)))[1]
 
-        def forward(*moved: Array) -> list[Array]:
-            at = {**values, **dict(zip(moving, moved))}
-            groups = recurrence.weights, recurrence.state, recurrence.inputs
-            x, y, _ = recurrence.forward(*([at[v] for v in group] for group in groups))
-            return [[*x, *y][i] for i in smooth]
-
-        return jax.jvp(forward, [values[v] for v in moving], directions)[1]
-
-    def adjoint(point: list[Array], cotangents: list[Any]) -> list[Array]:
+    def adjoint(point: Arrays, cotangents: list[Any]) -> Arrays:
         """Solve from the left, backward in time."""
-        (w, _, u), saved = jax.tree.unflatten(tree, point)
+        (w, _, u), saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
         state = [v for v in recurrence.state if is_continuous(v)]
-        dx = [ad.zeros_like_aval(aval(v)) if c is None else c for v, c in zip(state, cotangents)]
-        seeds = zip(smooth[len(state) :], cotangents[len(state) :])
+        full = [ad.zeros_like_aval(t) if c is None else c for t, c in zip(types, cotangents)]
+        seeds = zip(smooth[len(state) :], lax.stop_gradient(cotangents[len(state) :]))
         dy = {i - len(recurrence.state): c for i, c in seeds if c is not None}
-        by_weights = [v for v in recurrence.weights if v in moving]
-        by_inputs = [v for v in recurrence.inputs if v in moving]
-        dw, dx0, du = backward(recurrence, (w, u, saved), by_weights, by_inputs, dx, dy)
-        gradient = dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx0, *du]))
-        return [gradient[v] for v in moving]
+        by = [names[i] for i in moving]
+        gradient = backward(recurrence, w, u, saved, by, lax.stop_gradient(full[: len(state)]), dy)
 
-    values = [*x, *y]
+        def plain_gradient(*given: Any) -> Arrays:
+            each = jax.vjp(plain, *given[:n])[1](list(given[n:]))
+            return [each[i] for i in moving]
+
+        return _as_if(plain_gradient, [*point[:n], *full], [gradient[v] for v in by])
+
+    x, y, saved = recurrence.forward(*lax.stop_gradient(primals), saving=True)
+    values, (point, tree) = [*x, *y], jax.tree.flatten((primals, lax.stop_gradient(saved)))
     types = [jax.typeof(values[i]).to_tangent_aval() for i in smooth]
-    changes = linear_map(sensitivities, adjoint, point, [given[v] for v in moving], types)
-    change = dict(zip(smooth, changes))
-    return values, [
-        change[i] if i in change else zero_from_primal(value, symbolic_zeros=True)
-        for i, value in enumerate(values)
-    ]
+    changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in moving], types)
+    zeros = [zero_from_primal(value, symbolic_zeros=True) for value in values]
+    for i, value, change in zip(smooth, _as_if(plain, arguments, [values[i] for i in smooth]), changes):
+        values[i], zeros[i] = value, change
+    return values, zeros
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero)
+
+
+def _solve_plainly(recurrence: Recurrence, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
+    def step(*values: Any) -> Arrays:
+        known = dict(zip([*recurrence.weights, *recurrence.state, *recurrence.inputs], [*w, *values]))
+        return recurrence.graph.run(known, [*recurrence.next_state, *recurrence.outputs])
+
+    options = recurrence.options._replace(checkpoint=recurrence.plan.checkpoint)
+    return plain_scan(step, x0, u, options)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_if(function: Callable[..., Arrays], arguments: Arrays, results: Arrays) -> Arrays:
+    """`results`, with the derivatives of `function(*arguments)`, which they equal."""
+    return results
+
+
+@functools.partial(_as_if.defjvp, symbolic_zeros=True)
+def _as_if_jvp(function: Callable[..., Arrays], primals: Any, tangents: Any) -> Any:
+    return jvp_by(function, primals[0], {i: t for i, t in enumerate(tangents[0]) if _moves(t)})

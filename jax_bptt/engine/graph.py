@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_bptt.engine.products import in_bfloat16, multiply
@@ -104,7 +104,7 @@ class Graph:
         return [read(values, a) for a in wanted]
 
     def run_block(
-        self, fixed: Values, stacked: Values, wanted: Sequence[Atom], steps: int
+        self, fixed: Values, stacked: Values, wanted: Sequence[Var], steps: int
     ) -> list[Array]:
         """`run` for many steps at once. `stacked` and the results have time as their first axis."""
         missing = [v for v in variables(wanted) if v not in stacked]
@@ -113,4 +113,4 @@ class Graph:
             lambda now: self.run({**fixed, **dict(zip(used, now))}, missing), axis_size=steps
         )([stacked[v] for v in used])
         values = {**stacked, **dict(zip(missing, results))}
-        return [values[a] if isinstance(a, Var) else lax.broadcast(a.val, [steps]) for a in wanted]
+        return [values[v] for v in wanted]

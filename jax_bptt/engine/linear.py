@@ -5,6 +5,7 @@ rule that ends in this primitive gives both: `jax.jvp` applies the map, and
 `jax.grad` calls the transpose. Neither is traced unless it is used.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,14 +38,19 @@ def _apply(*operands: Any, apply: Map, count: int, **_: Any) -> list[Any]:
     return apply(list(operands[:count]), list(operands[count:]))
 
 
-def _jvp(operands: Any, tangents: Any, **params: Any) -> Any:
-    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+def jvp_by(function: Callable[..., Any], arguments: Sequence[Any], moving: dict[int, Any]) -> Any:
+    """`jax.jvp` by some of the arguments: `moving` has their tangents by position."""
 
-    def moved(*values: Any) -> list[Any]:
+    def moved(*values: Any) -> Any:
         new = dict(zip(moving, values))
-        return _apply(*(new.get(i, x) for i, x in enumerate(operands)), **params)
+        return function(*(new.get(i, x) for i, x in enumerate(arguments)))
 
-    return jax.jvp(moved, [operands[i] for i in moving], [tangents[i] for i in moving])
+    return jax.jvp(moved, [arguments[i] for i in moving], list(moving.values()))
+
+
+def _jvp(operands: Any, tangents: Any, **params: Any) -> Any:
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    return jvp_by(functools.partial(_apply, **params), operands, moving)
 
 
 def _transpose(cotangents: Any, *operands: Any, transpose: Map, count: int, **_: Any) -> Any:

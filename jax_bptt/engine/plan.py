@@ -1,11 +1,11 @@
 """How to run a recurrence, by rules of shape and platform. docs/performance.md has the reasons."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_bptt.engine.graph import aval, size_in_bytes
 from jax_bptt.engine.tracing import Step, is_weight_product
@@ -16,6 +16,24 @@ _MIB = 2**20
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _ACTIVATIONS = frozenset({"tanh", "logistic"})
 _DRAWS = frozenset({"random_bits", "random_fold_in", "random_split", "random_seed"})
+
+
+class Options(NamedTuple):
+    """What the caller of a scan asked for.
+
+    Attributes:
+        steps: K.
+        axis: where the inputs have time. The outputs have it first.
+        unroll: steps per iteration of the compiled loops.
+        checkpoint: as in `scan`.
+        total: whether the outputs are summed over time.
+    """
+
+    steps: int
+    axis: int
+    unroll: int
+    checkpoint: Checkpoint
+    total: bool
 
 
 class _Platform(NamedTuple):
@@ -67,24 +85,29 @@ class Plan(NamedTuple):
     Attributes:
         block: the steps in a block.
         checkpoint: whether only each block's first state is saved.
+        narrow: whether the adjoint reads from copies of a block, which lets XLA make
+            its loop one kernel.
         saved: what the forward pass keeps for the adjoint, besides the state.
-        ahead_forward: the primitives that the forward pass runs before its loop.
+        ahead_forward: whether the forward pass runs an equation before its loop, if it can.
         ahead_backward: the same for the adjoint.
     """
 
     block: int
     checkpoint: bool
+    narrow: bool
     saved: Sequence[Var]
-    ahead_forward: frozenset[str]
-    ahead_backward: frozenset[str]
+    ahead_forward: Callable[[JaxprEqn], bool]
+    ahead_backward: Callable[[JaxprEqn], bool]
 
 
-def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint, lean: bool) -> Plan:
+def choose(step: Step, state_count: int, options: Options) -> Plan:
     """The plan for a step whose first `state_count` inputs are its state.
 
-    A `lean` plan gives up about a tenth of the speed to halve the memory.
+    Where outputs and their cotangents take memory too, the plan is lean: it gives up
+    about a tenth of the speed to halve the memory.
     """
-    platform = _platform()
+    platform, steps, checkpoint = _platform(), options.steps, options.checkpoint
+    lean = not options.total
     eqns, state = step.graph.eqns, step.inputs[:state_count]
     operands = [e.invars[0] for e in eqns if is_weight_product(e, step.fixed)]
     rows = max([1, *(aval(v).shape[0] for v in operands)])
@@ -111,12 +134,20 @@ def choose(step: Step, state_count: int, steps: int, checkpoint: Checkpoint, lea
     if checkpoint:
         # A step of a block takes about eight times the memory of a block's first state.
         block = min(math.sqrt(steps), max(block, math.sqrt(steps / 8)))
+
+    def ahead_forward(eqn: JaxprEqn) -> bool:
+        # XLA does not vectorise a kernel that picks several gates out of a block's product.
+        one_gate = size_in_bytes(eqn.outvars) <= max([0, *(size_in_bytes([v]) for v in state)])
+        return eqn.primitive.name in (_DRAWS | _PRODUCTS if one_gate or not tall else _DRAWS)
+
+    backward = _DRAWS | _PRODUCTS | (_ACTIVATIONS if narrow else frozenset())
     return Plan(
         _even_block(steps, max(block, 1)),
         checkpoint,
-        costly if saves else [],
-        _DRAWS if tall else _DRAWS | _PRODUCTS,
-        _DRAWS | _PRODUCTS | (_ACTIVATIONS if narrow else frozenset()),
+        narrow,
+        [v for v in costly if saves and v not in step.outputs[:state_count]],
+        ahead_forward,
+        lambda eqn: eqn.primitive.name in backward,
     )
 
 

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from jax import lax
 from jax.extend.core import Jaxpr, jaxpr_as_fun, mapped_aval
 
 from jax_bptt.engine import plan
-from jax_bptt.engine.blocks import Blocks
 from jax_bptt.engine.derivative import solve
-from jax_bptt.engine.plan import Checkpoint
+from jax_bptt.engine.plain import plain_scan
+from jax_bptt.engine.plan import Checkpoint, Options
 from jax_bptt.engine.recurrence import Arrays, Recurrence
 from jax_bptt.engine.tracing import must_run_stepwise, prepare
 
@@ -21,14 +21,6 @@ Carry = TypeVar("Carry")
 
 # Outside `jit`, a step that JAX has traced before is not compiled again.
 _compiled: weakref.WeakKeyDictionary[Jaxpr, Callable[..., Arrays]] = weakref.WeakKeyDictionary()
-
-
-class _Options(NamedTuple):
-    steps: int
-    axis: int
-    unroll: int
-    checkpoint: Checkpoint
-    total: bool
 
 
 def scan(
@@ -100,9 +92,9 @@ def scan_along(
         step, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
     x0, u = jax.tree.leaves(init), jax.tree.leaves(xs)
     unroll = steps if unroll is True or (unroll == 0 and unroll is not False) else unroll or 1
-    options = _Options(steps, axis, unroll, checkpoint, total)
+    options = Options(steps, axis, unroll, checkpoint, total)
     if must_run_stepwise(step.jaxpr):
-        results = _stepwise(jaxpr_as_fun(step), x0, u, options)
+        results = plain_scan(jaxpr_as_fun(step), x0, u, options)
     else:
         results = _compile(step.jaxpr)(step.consts, x0, u, options)
     carry, ys = jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -143,10 +135,10 @@ def _compile(jaxpr: Jaxpr) -> Callable[..., Arrays]:
 
 
 def _solve(
-    jaxpr: Callable[[], Any], closure: Arrays, x0: Arrays, u: Arrays, options: _Options
+    jaxpr: Callable[[], Any], closure: Arrays, x0: Arrays, u: Arrays, options: Options
 ) -> Arrays:
-    step, n = prepare(jaxpr(), closure), len(x0)
-    chosen = plan.choose(step, n, options.steps, options.checkpoint, lean=not options.total)
+    n = len(x0)
+    step = prepare(jaxpr(), closure, carried=n)
     recurrence = Recurrence(
         step.graph,
         weights=list(step.fixed),
@@ -154,25 +146,7 @@ def _solve(
         inputs=step.inputs[n:],
         next_state=step.outputs[:n],
         outputs=step.outputs[n:],
-        blocks=Blocks(options.steps, chosen.block, options.axis),
-        plan=chosen,
-        unroll=options.unroll,
-        total=options.total,
+        options=options,
+        plan=plan.choose(step, n, options),
     )
     return solve(recurrence, list(step.fixed.values()), x0, u)
-
-
-def _stepwise(step: Callable[..., Arrays], x0: Arrays, u: Arrays, options: _Options) -> Arrays:
-    """The step as written, under JAX's own derivative of a scan."""
-
-    def body(x: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
-        results = step(*x, *u)
-        return results[: len(x)], results[len(x) :]
-
-    def block(size: int, x: Arrays, u: Arrays, _: None) -> tuple[Arrays, Arrays]:
-        return lax.scan(body, x, u, size, unroll=options.unroll)
-
-    steps, checkpoint = options.steps, options.checkpoint is True
-    blocks = Blocks(steps, round(steps**0.5) if checkpoint else steps, options.axis)
-    x, y = blocks.scan(jax.checkpoint(block, static_argnums=0) if checkpoint else block, x0, u)
-    return [*x, *(part.sum(0) if options.total else part for part in blocks.join(y))]

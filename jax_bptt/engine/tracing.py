@@ -1,14 +1,14 @@
 """From a traced step function to a `Graph` whose loop-invariant work is already done."""
 
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_bptt.engine.graph import Atom, Graph, aval, is_continuous, variables, walk
+from jax_bptt.engine.graph import Graph, aval, walk
 from jax_bptt.engine.layout import Value, flatten
 
 # Running these for a block of steps at once, or twice, would change what they do or cost.
@@ -22,29 +22,31 @@ class Step(NamedTuple):
     graph: Graph
     fixed: dict[Var, Any]
     inputs: list[Var]
-    outputs: list[Atom]
+    outputs: list[Var]
 
 
-def prepare(jaxpr: Jaxpr, closure: Sequence[Any], split_products: bool = False) -> Step:
+def prepare(jaxpr: Jaxpr, closure: Sequence[Any], carried: int = 0, backward: bool = False) -> Step:
     """Flatten a step, and compute now whatever depends only on what it closes over.
 
-    With `split_products`, a product that is at once split into columns becomes
+    Its first `carried` results are distinct variables. In a `backward` step, a product that is at once split into columns becomes
     one product per piece, so that a loop computes only the pieces it needs.
     """
 
     def flat_step(*inputs: Array) -> list[Array]:
-        results = flatten(jaxpr, closure, [Value(x, True) for x in inputs], split_products)
-        # The copy gives a result that is merely a weight an equation inside the step.
-        return [x if varies or not _is_inexact(x) else jnp.copy(x) for x, varies, *_ in results]
+        results: list[Array] = []
+        for x, varies, *_ in flatten(jaxpr, closure, [Value(x, True) for x in inputs], backward):
+            # A copy gives a result an equation inside the step, and a variable of its own.
+            repeated = len(results) < carried and any(x is y for y in [*inputs, *results])
+            results.append(x if varies and not repeated else jnp.copy(x))
+        return results
 
     flat = jax.make_jaxpr(flat_step)(*map(aval, jaxpr.invars))
     graph, inputs, outputs = Graph(flat.jaxpr.eqns), flat.jaxpr.invars, flat.jaxpr.outvars
     constants = dict(zip(flat.jaxpr.constvars, flat.consts))
-    results = {v for v in variables(outputs) if is_continuous(v)}
-    invariant = graph.reached(constants) - graph.reached(inputs) - results
+    invariant = graph.reached(constants) - graph.reached(inputs) - set(outputs)
     fixed = graph.reads(outputs, invariant)
     values = dict(zip(fixed, graph.run(constants, fixed)))
-    return Step(Graph(graph.needs(outputs, invariant)), values, list(inputs), list(outputs))
+    return Step(Graph(graph.needs(outputs, invariant)), values, list(inputs), cast(list[Var], outputs))
 
 
 def is_weight_product(eqn: JaxprEqn, weights: Container[Var]) -> bool:
@@ -63,7 +65,3 @@ def must_run_stepwise(jaxpr: Jaxpr) -> bool:
         eqn.primitive.name in _STEPWISE or any("rbg" in str(aval(a).dtype) for a in eqn.invars)
         for eqn in walk(jaxpr.eqns)
     )
-
-
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)

@@ -12,18 +12,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 Devices = Any
 """A `jax.sharding.Mesh`, a sequence of devices, or `None`."""
 
-_ROWS = "batch"
-
 
 def as_mesh(devices: Devices) -> Mesh | None:
-    """All the devices along one axis."""
+    """A mesh whose axes are all automatic, so that nothing else need name a sharding."""
     if devices is None:
         return None
-    found = devices.devices.ravel() if isinstance(devices, Mesh) else devices
-    listed = isinstance(found, Sequence | np.ndarray) and len(found) > 0
-    if not listed or not all(isinstance(device, jax.Device) for device in found):
+    if isinstance(devices, Mesh):
+        return Mesh(devices.devices, devices.axis_names)
+    listed = isinstance(devices, Sequence) and len(devices) > 0
+    if not listed or not all(isinstance(device, jax.Device) for device in devices):
         raise ValueError(f"mesh must be a Mesh or a list such as jax.devices(), not {devices!r}.")
-    return Mesh(np.array(found), (_ROWS,))
+    return Mesh(np.array(devices), ("batch",))
 
 
 def over_rows(mesh: Mesh, local: Callable[..., Any], by_row: Any, shared: Any, rows: Any) -> Any:
@@ -40,15 +39,22 @@ def over_rows(mesh: Mesh, local: Callable[..., Any], by_row: Any, shared: Any, r
     def unpad(has_rows: bool, part: Any) -> Any:
         return jax.tree.map(lambda x: x[:batch], part) if has_rows else part
 
-    split, whole = PartitionSpec(_ROWS), PartitionSpec()
-    result = jax.shard_map(
-        lambda shared, rows: local(shared, rows, lambda x: lax.psum(x, _ROWS)),
-        mesh=mesh,
-        in_specs=(whole, split),
-        out_specs=jax.tree.map(lambda has_rows: split if has_rows else whole, by_row),
-        check_vma=False,
-    )(shared, jax.tree.map(pad, rows))
-    return jax.tree.map(unpad, by_row, result)
+    split, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
+
+    def run(shared: Any, rows: Any) -> Any:
+        result = jax.shard_map(
+            lambda shared, rows: local(shared, rows, lambda x: lax.psum(x, mesh.axis_names)),
+            mesh=mesh,
+            in_specs=(whole, split),
+            out_specs=jax.tree.map(lambda has_rows: split if has_rows else whole, by_row),
+            check_vma=False,
+        )(shared, jax.tree.map(pad, rows) if batch % mesh.size else rows)
+        return jax.tree.map(unpad, by_row, result)
+
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return jax.sharding.auto_axes(run, out_sharding=whole)(shared, rows)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return run(shared, rows)
 
 
 def replicate(mesh: Mesh | None, tree: Any) -> Any:
