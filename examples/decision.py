@@ -51,7 +51,7 @@ def main():
     outputs = model.apply(run.params, test.inputs, key=jax.random.key(2))[0]
     lean = (outputs[..., 1] - outputs[..., 0]).reshape(len(levels), repeats, -1)
     chosen = (lean[..., -1] > 0).mean(1)
-    ideal = jax.scipy.stats.norm.cdf(levels * np.sqrt(STIMULUS.sum() / 2) / NOISE)
+    ideal = (test.inputs.sum(1).argmax(1) == 1).reshape(len(levels), repeats).mean(1)
     ours, best = (np.where(levels > 0, p, 1 - p)[abs(levels) > 0.01].mean() for p in (chosen, ideal))
     print(f"Right on {ours:.1%} of trials; an ideal observer gets {best:.1%}")
 

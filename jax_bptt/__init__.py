@@ -1,7 +1,7 @@
 """Recurrent networks in JAX, trained by solving for the adjoint."""
 
 from jax_bptt import cells, classic, losses, testing
-from jax_bptt.cells import GRU, LSTM, Cell, Elman, Leaky, LearnedState
+from jax_bptt.cells import GRU, LSTM, Cell, Elman, Leaky, LearnedState, StateSpace
 from jax_bptt.engine.scan import scan
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.layers import Bidirectional, Dense, Dropout, Embed, Last
@@ -13,3 +13,7 @@ from jax_bptt.training.fit import fit
 from jax_bptt.training.job import Diverged, Interrupted
 from jax_bptt.training.saving import load, save
 from jax_bptt.training.trainer import trainer
+from jax_bptt.network.parallel import Parallel
+from jax_bptt.network.rtrl import RTRL
+from jax_bptt.training.levenberg import levenberg_marquardt
+from jax_bptt.training.online import online_trainer

@@ -18,6 +18,8 @@ CELLS = [
     jb.Leaky(4, excitatory=0.75, mask=1 - np.eye(4)),
     jb.Leaky(4, leak="rate", dt=0.5),
     jb.LearnedState(jb.LSTM(2)),
+    jb.StateSpace(3, 4),
+    jb.StateSpace(2, 0),
     Odd(4),
 ]
 

@@ -21,7 +21,7 @@ from helpers import (
 import jax_bptt as jb
 from jax_bptt.engine import plan
 
-CELLS = [jb.Elman(7), jb.GRU(7), jb.LSTM(7), jb.Leaky(7, noise=0.1, excitatory=0.8), Odd(7)]
+CELLS = [jb.StateSpace(7, 0), jb.Elman(7), jb.GRU(7), jb.LSTM(7), jb.Leaky(7, noise=0.1, excitatory=0.8), Odd(7)]
 EACH_CELL = pytest.mark.parametrize("cell", CELLS, ids=lambda cell: type(cell).__name__)
 
 

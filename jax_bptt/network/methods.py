@@ -73,7 +73,7 @@ def _adjoint_scan(
         carry, results = system.each_row(
             lambda row, x, u: system.step(params, row, x, k, u), carry, series
         )
-        return carry, jax.tree.map(jnp.sum, results) if total else results
+        return carry, jax.tree.map(lambda y: y.sum(dtype=y.dtype), results) if total else results
 
     inputs = system.times[None], system.series
     carry, results = scan_along(1, step, start, inputs, checkpoint=checkpoint, total=total)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_bptt.cells.base import Params, State, float_dtype
-from jax_bptt.network import scoring
+from jax_bptt.network import rtrl, scoring
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.layers import Last
 from jax_bptt.losses import squared_error
@@ -46,7 +46,7 @@ class Totals(NamedTuple):
 
     def per(self, whole: "Totals") -> Array:
         """This part's share of the mean over `whole`."""
-        dtype = jnp.result_type(self.loss, self.penalty)
+        dtype = jnp.result_type(whole.loss, whole.penalty)
         count, live = (jnp.maximum(n, 1).astype(dtype) for n in (whole.count, whole.live))
         return self.loss / count + self.penalty / live
 
@@ -74,6 +74,8 @@ class Objective:
             raise ValueError(f"model must be a Network(...), but got {self.model!r}.")
         if not isinstance(self.method, Method):
             raise ValueError(f"method must be one such as BPTT(), but got {self.method!r}.")
+        if isinstance(self.method, rtrl.RTRL):
+            rtrl.require_causal(self.model.layers)
         object.__setattr__(self, "mesh", as_mesh(self.mesh))
 
     def checked(self, params: Params, batch: Batch, state: State = None) -> Examples:
@@ -104,12 +106,17 @@ class Objective:
                 whole = total(jax.lax.stop_gradient(totals))
                 return totals.per(whole), (whole, state)
 
-            grads, (whole, state) = jax.grad(share, has_aux=True)(params)
+            if isinstance(self.method, rtrl.RTRL):
+                whole, state = share(params)[1]
+                system = self._system(params, examples, holds_state=False)
+                grads = rtrl.gradient(system, params, lambda part: add_up(part).per(whole))
+            else:
+                grads, (whole, state) = jax.grad(share, has_aux=True)(params)
             return Evaluation(whole, state, total(grads))
 
         return self._on_devices(local, params, examples, key)
 
-    def system(self, params: Params, examples: Examples) -> System:
+    def _system(self, params: Params, examples: Examples, holds_state: bool) -> System:
         """The network with its loss, as a system whose results are `Totals`."""
         dtype = float_dtype(params)
 
@@ -131,13 +138,13 @@ class Objective:
 
         given = examples.targets, examples.weights
         series, rows = (None, given) if Last() in self.model.layers else (given, None)
-        readout = Readout(each_step, score, series, rows, examples.sequences.state is not None)
+        readout = Readout(each_step, score, series, rows, holds_state)
         return unroll(self.model.layers, params, examples.sequences, self.method, readout)
 
     def _totals(self, params: Params, examples: Examples) -> tuple[Totals, State]:
-        results = self.method.run(self.system(params, examples), params, total=True)
-        state = None if examples.sequences.state is None else results.state
-        return add_up(results.each_step, results.at_end), state
+        has_state = examples.sequences.state is not None
+        results = self.method.run(self._system(params, examples, has_state), params, total=True)
+        return add_up(results.each_step, results.at_end), results.state if has_state else None
 
     def _on_devices(
         self, local: Callable[..., Evaluation], params: Params, examples: Examples, key: Any

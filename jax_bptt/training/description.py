@@ -16,7 +16,7 @@ from jax_bptt.training.archive import FileError
 Custom = Mapping[str, Any] | Iterable[Any]
 
 _LAYERS = [
-    *(cells.Elman, cells.GRU, cells.LSTM, cells.Leaky, cells.LearnedState),
+    *(cells.Elman, cells.GRU, cells.LSTM, cells.Leaky, cells.LearnedState, cells.StateSpace),
     *(layers.Dense, layers.Embed, layers.Dropout, layers.Bidirectional, layers.Last),
 ]
 _FUNCTIONS = (

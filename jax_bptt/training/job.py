@@ -72,7 +72,8 @@ class Judge:
         examples = feeds.checked_for_training(objective, params, batch, "validation")
         size = math.prod(examples.sequences.inputs.shape[:2])
         # A forward pass takes about a third of a training step's time.
-        self.every = int(every or max(10, math.ceil(3 * size / max(feed.size, 1))))
+        usual = max(10, math.ceil(3 * size / max(feed.size, 1)))
+        self.every = int(every or chosen.steps_per_validation or usual)
         self._examples = replicate(objective.mesh, examples)
         self._loss = jax.jit(lambda params, x: objective.evaluate(params, x).totals.mean())
 
@@ -114,6 +115,8 @@ class Job:
                 self.now = self.judge.scored(self.now)
             if patience and len(self.now.scores) - 1 - self.now.best_index >= patience:
                 return f"no better validation loss in {patience} tries"
+            if reason := self.loop.trainer.reason(self.now.state.train):
+                return reason
             if self.now.step >= steps or int(self.now.state.failures) >= MOST_FAILURES:
                 return f"took all {steps} steps"
             if self.store and time.monotonic() - kept_at >= CHECKPOINT_SECONDS:

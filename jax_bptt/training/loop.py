@@ -36,13 +36,13 @@ class Loop:
     """Its length is an argument, so it compiles once and pauses leave no trace in the result."""
 
     def __init__(self, trainer: Trainer, feed: Feed) -> None:
-        self._trainer, self._feed = trainer, feed
+        self.trainer, self._feed = trainer, feed
         self._compiled = jax.jit(self._run)
 
     def start(self, params: Params, key: Array) -> LoopState:
-        train, zero = self._trainer.init(params, key), jnp.zeros((), jnp.int32)
+        train, zero = self.trainer.init(params, key), jnp.zeros((), jnp.int32)
         state = LoopState(train, self._feed.memory, train.params, zero, zero)
-        return replicate(self._trainer.objective.mesh, state)
+        return replicate(self.trainer.objective.mesh, state)
 
     def advance(self, state: LoopState, step: int, count: int) -> tuple[LoopState, np.ndarray]:
         """Up to `count` steps from `step`, with the loss and gradient norm of each as a row."""
@@ -53,12 +53,13 @@ class Loop:
     def _run(self, state: LoopState, arrays: Any, count: Array) -> tuple[LoopState, Array, Array]:
         def goes_on(carry: Any) -> Array:
             state, done, *_ = carry
-            return (done < count) & (state.failures < MOST_FAILURES)
+            stopped = self.trainer.has_stopped(state.train)
+            return (done < count) & (state.failures < MOST_FAILURES) & ~stopped
 
         def step(carry: Any) -> Any:
             (train, memory, good, failures, skipped), done, records, cache = carry
             (new, info), cache = self._feed.feed(
-                lambda examples: self._trainer.update(train, examples),
+                lambda examples: self.trainer.update(train, examples),
                 *(arrays, train.step, cache, memory),
             )
             memory, good = select(info.finite, (info.state, train.params), (memory, good))

@@ -47,6 +47,8 @@ class Info(NamedTuple):
 class Trainer(abc.ABC):
     """An init/step pair."""
 
+    steps_per_validation: int | None = None
+
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
         self._compiled_update = jax.jit(self.update)
@@ -55,9 +57,7 @@ class Trainer(abc.ABC):
         """The state before the first step. Without a key there is no dropout or noise."""
         params = jax.tree.map(jnp.asarray, params)
         state = TrainState(params, self._init_optimizer(params), key, jnp.zeros((), jnp.int32))
-        # Weak types and placement would change in the first step, and compile it twice.
-        state = jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), state)
-        return replicate(self.objective.mesh, state)
+        return replicate(self.objective.mesh, strongly_typed(state))
 
     def step(
         self, train_state: TrainState, batch: Batch, state: State = None
@@ -65,6 +65,14 @@ class Trainer(abc.ABC):
         """Check the batch and take one jitted step, with the network starting from `state`."""
         examples = self.objective.checked(train_state.params, batch, state)
         return self._compiled_update(train_state, examples)
+
+    def has_stopped(self, train_state: TrainState) -> Array:
+        """Whether further steps are of no use."""
+        return jnp.asarray(False)
+
+    def reason(self, train_state: TrainState) -> str | None:
+        """Why it has stopped, if it has."""
+        return None
 
     @abc.abstractmethod
     def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
@@ -101,6 +109,17 @@ class _GradientTrainer(Trainer):
         return TrainState(params, opt_state, key, step + 1), Info(loss, grad_norm, finite, state)
 
 
+def strongly_typed(tree: Any) -> Any:
+    """Weak types would change in the first step, and so compile it twice."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), tree)
+
+
+def checked_optimizer(optimizer: Any) -> optax.GradientTransformation:
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(f"optimizer must be one such as optax.adam(1e-3), not {optimizer!r}.")
+    return optimizer
+
+
 def all_finite(tree: Any) -> Array:
     return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
 
@@ -133,6 +152,5 @@ def trainer(
         >>> bool(info.loss < 0.01)
         True
     """
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer must be one such as optax.adam(1e-3), not {optimizer!r}.")
-    return _GradientTrainer(Objective(model, loss, method, penalty, mesh), optimizer)
+    objective = Objective(model, loss, method, penalty, mesh)
+    return _GradientTrainer(objective, checked_optimizer(optimizer))

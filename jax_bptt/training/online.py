@@ -1,0 +1,138 @@
+"""Learning from an endless stream, with an update at every sample."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jax_bptt.cells.base import Params, State, float_dtype
+from jax_bptt.engine.flat import from_vector, to_vector
+from jax_bptt.losses import squared_error
+from jax_bptt.network import rtrl, scoring
+from jax_bptt.network.batch import Batch
+from jax_bptt.network.layers import Last
+from jax_bptt.network.model import Network
+from jax_bptt.network.objective import Examples, Objective
+from jax_bptt.network.stack import Readout, Sequences
+from jax_bptt.network.system import System
+from jax_bptt.network.unroll import row_keys, unroll
+from jax_bptt.training.trainer import all_finite, checked_optimizer, select, strongly_typed
+
+
+class OnlineState(NamedTuple):
+    """All that an online trainer carries. `sensitivities` is dx/dw, (batch, state, weights)."""
+
+    params: Params
+    opt_state: Any
+    key: Array | None
+    state: State
+    sensitivities: Array
+
+
+class OnlineInfo(NamedTuple):
+    """For each sample: the outputs and the loss before its update, and whether it was finite."""
+
+    outputs: Array
+    loss: Array
+    finite: Array
+
+
+class OnlineTrainer:
+    """An init/step pair. See `online_trainer`."""
+
+    def __init__(self, objective: Objective, optimizer: optax.GradientTransformation) -> None:
+        self._objective, self._optimizer = objective, optimizer
+        self._compiled = jax.jit(self._learn)
+
+    def init(self, params: Params, key: Array | None = None, batch_size: int = 1) -> OnlineState:
+        """The state at the start of `batch_size` streams, which share the weights."""
+        model, params = self._objective.model, jax.tree.map(jnp.asarray, params)
+        state = model.initial_state(params, batch_size)
+        rtrl.require_room(params, len(to_vector(state)))
+
+        def first(w: Array) -> Array:
+            return to_vector(model.initial_state(from_vector(w, params), 1))
+
+        S = jax.jacrev(first)(to_vector(params))
+        S = jnp.broadcast_to(S, (batch_size, *S.shape))
+        return strongly_typed(OnlineState(params, self._optimizer.init(params), key, state, S))
+
+    def step(self, online_state: OnlineState, batch: Batch) -> tuple[OnlineState, OnlineInfo]:
+        """Learn from the streams' next samples, one or many, in order."""
+        examples = self._objective.checked(online_state.params, batch, online_state.state)
+        return self._compiled(online_state, examples)
+
+    def _learn(self, start: OnlineState, examples: Examples) -> tuple[OnlineState, OnlineInfo]:
+        data, targets, weights = examples
+        steps = jnp.arange(data.inputs.shape[1], dtype=jnp.int32)
+        lengths = jnp.full(len(data.inputs), len(steps)) if data.lengths is None else data.lengths
+        series = data.inputs, data.resets, targets, weights
+
+        def sample(old: OnlineState, k: Array) -> tuple[OnlineState, OnlineInfo]:
+            inputs, resets, *given = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, k, 1, 1), series)
+            live = k < lengths
+            key, draws = (None, None) if old.key is None else jax.random.split(old.key)
+            now = Sequences(inputs, live.astype(jnp.int32), resets, row_keys(draws, len(live)), old.state)
+            new, info = self._update(old._replace(key=key), self._system(old.params, now, given))
+            # A sample that is padding, or that is not finite, leaves its row as it was.
+            sound = live & jax.vmap(all_finite)((new.state, new.sensitivities))
+            rows = (new.state, new.sensitivities), (old.state, old.sensitivities)
+            state, S = jax.vmap(select)(sound, *rows)
+            return new._replace(state=state, sensitivities=S), info
+
+        end, info = lax.scan(sample, start, steps)
+        return end, info._replace(outputs=jnp.swapaxes(info.outputs, 0, 1))
+
+    def _system(self, params: Params, data: Sequences, given: Any) -> System:
+        objective, dtype = self._objective, float_dtype(params)
+
+        def result(params: Params, output: Any, states: Any, live: Any, given: Any) -> Any:
+            target = scoring.cast_targets(objective.loss, given[0], dtype)
+            loss, count = scoring.score(objective.loss, output, live, (target, given[1]))
+            return loss, count.astype(dtype), lax.stop_gradient(output)
+
+        readout = Readout(result, lambda *_: None, given, holds_state=False)
+        return unroll(objective.model.layers, params, data, objective.method, readout)
+
+    def _update(self, old: OnlineState, system: System) -> tuple[OnlineState, OnlineInfo]:
+        params = old.params
+        x = system.each_row(functools.partial(system.start, params))
+        series = jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), system.series)
+        x, S, (y,), (J,) = rtrl.as_dynamics(system, params, to_vector).advance(
+            to_vector(params), system.rows, x, old.sensitivities, system.times, series
+        )
+        count = y[:, 1].sum()
+        loss, gradient = (total.sum(0) / jnp.maximum(count, 1) for total in (y[:, 0], J[:, 0]))
+        updates, opt_state = self._optimizer.update(from_vector(gradient, params), old.opt_state, params)
+        new = optax.apply_updates(params, updates), opt_state
+        finite = all_finite((loss, gradient, new[0]))
+        params, opt_state = select(finite & (count > 0), new, (params, old.opt_state))
+        state = OnlineState(params, opt_state, old.key, system.state(x), S)
+        return state, OnlineInfo(y[:, 2:], loss, finite)
+
+
+def online_trainer(
+    model: Network, optimizer: optax.GradientTransformation, loss: scoring.Loss = squared_error
+) -> OnlineTrainer:
+    """Real-time recurrent learning that updates the weights after every sample.
+
+    Nothing is stored, so the stream may be endless, and how it is cut into batches
+    makes no difference. The sensitivities stem from slightly older weights, so the
+    learning rate must be small. A sample with no target moves the state but not the
+    weights. The limits are those of `RTRL`, for all rows together.
+
+    Example:
+        >>> model = jb.Network(jb.GRU(3), jb.Dense(1))
+        >>> learner = jb.online_trainer(model, optax.adam(1e-2))
+        >>> state = learner.init(model.init(jax.random.key(0), 1))
+        >>> state, info = learner.step(state, jb.Batch(jnp.ones((1, 200, 1)), jnp.ones((1, 200, 1))))
+        >>> bool(info.loss[-1] < 1e-4)
+        True
+    """
+    objective = Objective(model, loss, rtrl.RTRL())
+    if Last() in model.layers:
+        raise ValueError("An endless stream has no last step, so the network cannot have Last().")
+    return OnlineTrainer(objective, checked_optimizer(optimizer))
