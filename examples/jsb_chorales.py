@@ -19,7 +19,7 @@ import optax
 import jax_bptt as jb
 
 KEYS, LOWEST_NOTE = 88, 21
-UNITS, DROPOUT, BATCH_SIZE = 200, 0.4, 8
+UNITS, BATCH_SIZE, RATE, DECAY, UPDATES = 200, 8, 5e-3, 0.2, 1200
 LOSS = jb.losses.binary_cross_entropy
 
 
@@ -37,6 +37,24 @@ def read(path):
     return [jb.pad([x[:-1] for x in part], [x[1:] for x in part]) for part in rolls]
 
 
+def network(cell):
+    chords = jb.Dense(UNITS, jax.nn.relu), jb.Dropout(0.4)
+    return jb.Network(*chords, cell(UNITS), jb.Dropout(0.5), jb.Dense(KEYS))
+
+
+def first_weights(model, train):
+    """The output starts at how often each key is played."""
+    params = model.init(jax.random.key(0), KEYS)
+    share = (train.targets.sum((0, 1)) + 0.1) / train.lengths.sum()
+    params[-1]["b"] = np.log(share / (1 - share)).astype(np.float32)
+    return params
+
+
+def adamw(steps):
+    rate = optax.cosine_decay_schedule(RATE, steps)
+    return optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, weight_decay=DECAY))
+
+
 def main():
     parser = common.parser(__doc__, "jsb_chorales.png")
     parser.add_argument("data", help="the JSON file")
@@ -44,11 +62,13 @@ def main():
     args = parser.parse_args()
     train, valid, test = read(args.data)
 
-    began, steps = time.perf_counter(), 3 if args.brief else 5000
-    model = jb.Network(getattr(jb, args.cell)(UNITS), jb.Dropout(DROPOUT), jb.Dense(KEYS))
-    rate = optax.cosine_decay_schedule(3e-3, steps)
-    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, weight_decay=0.1))
-    run = jb.fit(model, train, optimizer, steps, loss=LOSS, batch_size=BATCH_SIZE, validation=valid)
+    began, steps = time.perf_counter(), 3 if args.brief else UPDATES
+    model = network(getattr(jb, args.cell))
+    params, optimizer = first_weights(model, train), adamw(steps)
+    run = jb.fit(
+        model, train, optimizer, steps, loss=LOSS, batch_size=BATCH_SIZE,
+        validation=valid, params=params
+    )
     print(f"Validation {run.history.validation_loss.min():.3f} at update {run.step}")
     score = jb.evaluate(model, run.params, test, LOSS)
     print(f"Test {score:.3f}, after {time.perf_counter() - began:.0f} s")

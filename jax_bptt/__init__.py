@@ -1,6 +1,6 @@
 """Recurrent networks in JAX, trained by solving for the adjoint."""
 
-from jax_bptt import cells, classic, losses, testing
+from jax_bptt import analysis, cells, classic, interop, losses, testing
 from jax_bptt.cells import GRU, LSTM, Cell, Elman, Leaky, LearnedState, StateSpace
 from jax_bptt.engine.scan import scan
 from jax_bptt.network.batch import Batch
@@ -17,3 +17,5 @@ from jax_bptt.network.parallel import Parallel
 from jax_bptt.network.rtrl import RTRL
 from jax_bptt.training.levenberg import levenberg_marquardt
 from jax_bptt.training.online import online_trainer
+from jax_bptt.identification.identify import identify
+from jax_bptt.identification.plant import Plant

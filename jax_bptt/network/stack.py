@@ -135,7 +135,7 @@ class Stack:
         if reset is not None:
             states = _where(reset, self._initial(params), states)
         key = None if row.key is None else jax.random.fold_in(row.key, k)
-        output, states = self._advance(params, states, inputs, key, nudges)
+        output, states = self.advance(params, states, inputs, key, nudges)
 
         held = None if carry.held is None else _where(live, states, carry.held)
         last = None if carry.last is None else _where(live, output, carry.last)
@@ -143,8 +143,8 @@ class Stack:
         result = readout.each_step(params, output, states if held is None else held, live, extra)
         return _Carry(states, held, last), result
 
-    def _advance(
-        self, params: Params, states: Sequence[State], x: Array, key: Array | None, nudges: Any
+    def advance(
+        self, params: Params, states: Sequence[State], x: Array, key: Any = None, nudges: Any = None
     ) -> tuple[Array, tuple[State, ...]]:
         """One step of every layer before `Last`."""
         new: list[State] = []

@@ -55,11 +55,11 @@ class Diverged(FloatingPointError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during `fit`. `run` holds the weights so far."""
+    """Ctrl-C. What there is so far is `run` from `fit`, or `plant` from `identify`."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(f"at step {len(run.history.loss)}; this exception's .run has the weights")
-        self.run = run
+    def __init__(self, message: str, run: Run | None = None, plant: Any = None) -> None:
+        super().__init__(message)
+        self.run, self.plant = run, plant
 
 
 class Judge:
@@ -96,7 +96,8 @@ class Job:
             with progress_bar(show, total=steps, initial=self.now.step, unit="step") as bar:
                 stopped = self._train(steps, patience, bar)
         except KeyboardInterrupt:
-            raise Interrupted(_result(self.now, "interrupted")) from None
+            message = f"at step {self.now.step}; this exception's .run has the weights"
+            raise Interrupted(message, _result(self.now, "interrupted")) from None
         finally:
             # A run that was failing is not kept, so the last sound checkpoint stays.
             if self.store and (self.now.step and int(self.now.state.failures) < MOST_FAILURES):

@@ -51,7 +51,7 @@ class Trainer(abc.ABC):
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self._compiled_update = jax.jit(self.update)
+        self.compiled_update = jax.jit(self.update)
 
     def init(self, params: Params, key: Array | None = None) -> TrainState:
         """The state before the first step. Without a key there is no dropout or noise."""
@@ -64,7 +64,7 @@ class Trainer(abc.ABC):
     ) -> tuple[TrainState, Info]:
         """Check the batch and take one jitted step, with the network starting from `state`."""
         examples = self.objective.checked(train_state.params, batch, state)
-        return self._compiled_update(train_state, examples)
+        return self.compiled_update(train_state, examples)
 
     def has_stopped(self, train_state: TrainState) -> Array:
         """Whether further steps are of no use."""

@@ -1,0 +1,1 @@
+"""From recordings of a machine to a model that simulates it."""

@@ -1,0 +1,166 @@
+"""Fitting one candidate to the stretches, and scoring it by free simulation."""
+
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_bptt.cells import StateSpace
+from jax_bptt.cells.base import Params, cast_floats
+from jax_bptt.engine.flat import to_vector
+from jax_bptt.identification.guesses import Linear
+from jax_bptt.identification.recordings import Stretch
+from jax_bptt.network.layers import Dense
+from jax_bptt.network.model import Network
+from jax_bptt.network.objective import Examples
+from jax_bptt.network.stack import Sequences
+from jax_bptt.training.levenberg import LevenbergMarquardt
+
+MOST_STARTS = 128
+"""The longest stretches get an initial state of their own. Any others share one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Restarting(StateSpace):
+    """Stretches end to end. The last input is -1, or the number of a learned state to start from."""
+
+    count: int
+
+    def init(self, key: Array, input_size: int) -> Params:
+        return {**super().init(key, input_size - 1), "starts": jnp.zeros((self.count, self.size))}
+
+    def step(self, params: Params, state: Array, inputs: Array) -> Array:
+        chosen = (inputs[-1] == jnp.arange(self.count, dtype=state.dtype)).astype(state.dtype)
+        state = jnp.where(inputs[-1] < 0, state, chosen @ params["starts"])
+        return super().step(params, state, inputs[:-1])
+
+
+class Candidate(NamedTuple):
+    """Attributes:
+    params: the weights of a `StateSpace` with its `starts`, and of a `Dense`.
+    speeds: how much each state changes in a step. It sets the natural size of its weights.
+    decay: the weight decay that it was fitted with.
+    error: the root mean square error on the held-out samples, in scaled units.
+    """
+
+    params: Params
+    speeds: np.ndarray
+    decay: float = 0.0
+    error: float = math.inf
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """States and hidden units."""
+        return self.params[0]["V"].shape
+
+    @property
+    def linear_part(self) -> Linear:
+        cell, dense = jax.tree.map(lambda x: np.asarray(x, float), self.params)
+        return Linear(cell["A"], cell["B"], cell["c"], dense["W"], dense["b"], cell["starts"])
+
+
+class Problem:
+    """Scaled stretches in one row, with and without their held-out samples."""
+
+    def __init__(self, parts: Sequence[Stretch], stop: threading.Event) -> None:
+        self.parts, self.stop = [part for part in parts if part.split > 0], stop
+        self.start_count = min(len(self.parts), MOST_STARTS)
+        rank = np.argsort(np.argsort([-len(part.u) for part in self.parts], kind="stable"))
+        numbers = rank.clip(max=MOST_STARTS - 1)
+        marks = [np.where(np.arange(len(p.u)), -1, n) for p, n in zip(self.parts, numbers)]
+        u = np.concatenate([np.column_stack([p.u, m]) for p, m in zip(self.parts, marks)])
+        self.y = np.concatenate([part.y for part in self.parts])
+        self.held_out = np.concatenate([np.arange(len(p.u)) >= p.split for p in self.parts])
+        self._inputs = jnp.asarray(u[None], jnp.float32)
+        inputs, targets = (jnp.asarray(x[None, ~self.held_out], jnp.float32) for x in (u, self.y))
+        self._examples = Examples(Sequences(inputs), targets, None)
+
+    def simulate(self, params: Params) -> np.ndarray:
+        """The outputs. Held-out samples follow on from training ones, with no measured output."""
+        return np.asarray(_network(params).apply(params, self._inputs)[0][0], float)
+
+    def states(self, params: Params) -> np.ndarray:
+        states = _network(params).states(params, self._inputs)[0][0]
+        return np.asarray(states, float)[~self.held_out]
+
+    def errors(self, outputs: np.ndarray, held_out: bool = True) -> np.ndarray:
+        """Each output's root mean square error; infinite if the simulation diverged."""
+        rows = self.held_out == held_out
+        y, measured = self.y[rows], ~np.isnan(self.y[rows])
+        misses = np.nan_to_num(abs(outputs[rows] - y), nan=np.inf, posinf=np.inf)
+        return np.sqrt(np.sum(misses**2, 0, where=measured) / measured.sum(0).clip(1))
+
+    def error(self, outputs: np.ndarray) -> float:
+        return float(np.sqrt(np.mean(self.errors(outputs) ** 2)))
+
+    def candidate(self, linear: Linear, hidden: int, key: Array) -> Candidate:
+        """A cell that starts as the linear model."""
+        cell = StateSpace(len(linear.A), hidden).from_linear(key, linear.A, linear.B, linear.c)
+        params = {**cell, "starts": linear.starts}, {"W": linear.C, "b": linear.d}
+        params = cast_floats(params, jnp.float32)
+        changes = np.nan_to_num(np.diff(self.states(params), axis=0)).clip(-1e3, 1e3)
+        return Candidate(params, np.sqrt(np.mean(changes**2, 0)).clip(1e-4, 1))
+
+    def refine(self, start: Candidate, decays: Sequence[float], steps: int) -> Candidate:
+        """Up to `steps` steps at each weight decay in turn, while that helps on held-out data.
+
+        The result is the best on held-out data along the way, or the last if there are none.
+        """
+        trainer, checks = _trainer(_network(start.params)), self.held_out.any()
+        best = start._replace(error=self.error(self.simulate(start.params))) if checks else start
+        state, (metric, penalised), idle = trainer.init(start.params), _scales(start), 0
+        fresh, before = state.opt_state._replace(metric=metric), math.inf
+        for decay in decays:
+            strength = jnp.clip(state.opt_state.strength, 1e-9, 1e-2)
+            state = state._replace(opt_state=fresh._replace(strength=strength, decay=decay * penalised))
+            for _ in range(steps):
+                if self.stop.is_set():
+                    return best
+                state, info = trainer.compiled_update(state, self._examples)
+                if not info.finite or trainer.reason(state):
+                    break
+            error = self.error(self.simulate(state.params)) if checks else best.error
+            if error < best.error or not checks:
+                best = Candidate(state.params, start.speeds, decay, error)
+            # Under a strong decay the model stays linear, which is no reason to give up.
+            helped = error < 0.97 * before or not best.decay
+            idle, before = (0 if helped else idle + 1), min(before, error)
+            if idle == 2:
+                break
+        return best
+
+
+def _network(params: Params) -> Network:
+    (size, hidden), count = params[0]["V"].shape, len(params[0]["starts"])
+    return Network(_Restarting(size, hidden, count), Dense(len(params[1]["b"])))
+
+
+@functools.lru_cache(maxsize=32)
+def _trainer(model: Network) -> LevenbergMarquardt:
+    return LevenbergMarquardt(model, 0.0, tolerance=3e-4)
+
+
+def _scales(candidate: Candidate) -> tuple[Array, Array]:
+    """For each weight, one over the square of its natural size; and that again where it decays.
+
+    A weight that moves a state is naturally as large as that state's change in a step,
+    so the fit does not depend on how finely the plant was sampled.
+    """
+    cell, dense = candidate.params
+
+    def metric(name: str, x: Any) -> np.ndarray:
+        moves_state = name in ("A", "B", "c", "V")
+        return (np.ones(x.shape).T / (candidate.speeds**2 if moves_state else 1)).T
+
+    sizes = {name: metric(name, x) for name, x in cell.items()}
+    decays = {name: x * (name in ("V", "W", "U", "b")) for name, x in sizes.items()}
+    ones, zeros = (jax.tree.map(fill, dense) for fill in (np.ones_like, np.zeros_like))
+    both = cast_floats([(sizes, ones), (decays, zeros)], jnp.float32)
+    return to_vector(both[0]), to_vector(both[1])

@@ -1,0 +1,168 @@
+"""Choosing delays, size, weight decay and an ensemble, all by free simulation on held-out data."""
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm import tqdm
+
+from jax_bptt.identification import guesses
+from jax_bptt.identification.guesses import Linear
+from jax_bptt.identification.problem import Candidate, Problem
+from jax_bptt.identification.recordings import Stretch
+
+X = dict(first=1e-2, stages=7, steps=20, keep=1.3, refit=20)
+_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
+
+
+class Search:
+    """Its attributes always hold the best so far, so that it can be interrupted.
+
+    Attributes:
+        delays: each input's delay.
+        problem: the stretches, with those delays.
+        linear: the best linear model of each size.
+        nonlinear: every nonlinear candidate.
+    """
+
+    def __init__(self, parts: Sequence[Stretch], key: Array, bar: tqdm) -> None:
+        self._parts, self._key, self._bar, self._jobs = parts, key, bar, 0
+        self._stop = threading.Event()
+        self.delays = np.zeros(parts[0].u.shape[1], int)
+        self.problem = Problem(parts, self._stop)
+        self.linear: dict[int, Candidate] = {}
+        self.nonlinear: list[Candidate] = []
+
+    def fit_linear(self, quick: bool) -> None:
+        """Larger and larger linear models, with and without the delays that regression suggests."""
+        self._bar.set_description("linear models")
+        self._grow_linear(self.problem, self.linear, quick)
+        delays = guesses.delays([part.training for part in self.problem.parts])
+        parts = [part.delayed(delays) for part in self._parts]
+        kept = sum(part.split for part in parts) / sum(part.split for part in self._parts)
+        if delays.any() and kept > 0.7:
+            problem, linear = Problem(parts, self._stop), dict[int, Candidate]()
+            self._grow_linear(problem, linear, quick)
+            if _least(linear.values()).error < 0.85 * self.best_linear.error:
+                self.delays, self.problem, self.linear = delays, problem, linear
+
+    def fit_nonlinear(self, starts: int, quick: bool) -> None:
+        """A few starts for each of a few sizes, then more for the size that did best."""
+        self._bar.set_description("nonlinear models")
+        limit = 1.1 * self.best_linear.error
+        size = min(n for n, candidate in self.linear.items() if candidate.error <= limit)
+        larger, hidden = size + self.problem.y.shape[1], 4 + 4 * self.problem.y.shape[1]
+        self._start([(size, larger, hidden)] * starts)
+        if quick:
+            return
+        self._start([(size, size, hidden)] * starts)
+        if _least(self.nonlinear).shape[0] == larger:
+            self._start([(size, larger + 1, hidden)] * starts)
+        self._start([(size, _least(self.nonlinear).shape[0], 2 * hidden)] * starts)
+        self._start([(size, *_least(self.nonlinear).shape)] * starts)
+
+    @property
+    def best_linear(self) -> Candidate:
+        return _least(self.linear.values())
+
+    def chosen(self) -> list[Candidate]:
+        """The ensemble whose median does best, unless the linear model does as well.
+
+        More members are safer on new data, so a larger ensemble is worth a little error.
+        """
+        ranked = sorted(self.nonlinear, key=lambda candidate: candidate.error)
+        outputs = [self.problem.simulate(candidate.params) for candidate in ranked]
+        errors = {n: self.problem.error(np.median(outputs[:n], 0)) for n in range(1, len(ranked) + 1)}
+        limit = min(X["keep"] * min(errors.values(), default=0), 0.98 * self.best_linear.error)
+        count = max((n for n, error in errors.items() if error < limit), default=0)
+        return ranked[:count] or [self.best_linear]
+
+    def refit(self, members: Sequence[Candidate], parts: Sequence[Stretch]) -> tuple[Problem, Any]:
+        """The members after a few more steps on all of `parts`, held-out samples included."""
+        self._bar.set_description("all the data")
+        whole = [part._replace(split=len(part.u)).delayed(self.delays) for part in parts]
+        problem = Problem(whole, self._stop)
+
+        def refit(member: Candidate, _: Array) -> Candidate:
+            cell, dense = member.params
+            if len(parts) != len(self._parts) or problem.start_count != self.problem.start_count:
+                cell = {**cell, "starts": np.zeros((problem.start_count, member.shape[0]), "f4")}
+            return problem.refine(member._replace(params=(cell, dense)), [member.decay], X["refit"])
+
+        results: list[Candidate] = []
+        self._each(refit, members, results)
+        return problem, results
+
+    def _grow_linear(self, problem: Problem, found: dict[int, Candidate], quick: bool) -> None:
+        training, outputs = [part.training for part in problem.parts], problem.y.shape[1]
+        most = 4 if quick else max(8, 4 * outputs)
+
+        def fit(job: tuple[int, str], key: Array) -> Candidate:
+            (size, how), random = job, np.random.default_rng(np.array(jax.random.key_data(key)))
+            if how == "subspace":
+                guess = guesses.subspace(training, size, problem.start_count)
+            elif how == "lags":
+                guess = guesses.lags(training, size, problem.start_count, random)
+            else:
+                guess = found[max(found)].linear_part.grown(size, random)
+            # Idle states stay zero. Padding with them lets several sizes share one compilation.
+            padded = guess.grown(-(-size // 4) * 4)
+            fitted = problem.refine(problem.candidate(padded, 0, key), [0.0], 40)
+            cut = jax.tree.map(np.float32, fitted.linear_part.cut(size))
+            return fitted._replace(params=_with_linear(fitted, cut), speeds=fitted.speeds[:size])
+
+        for size in (n for n in _SIZES if n <= most):
+            results: list[Candidate] = []
+            ways = ["subspace", "lags", *(["grown"] if found else [])]
+            self._each(fit, [(size, how) for how in ways], results)
+            found[size] = _least(results)
+            errors = [candidate.error for candidate in found.values()]
+            if size > 2 * outputs and min(errors[-2:]) > 0.95 * min(errors[:-2], default=np.inf):
+                break
+
+    def _start(self, jobs: Sequence[tuple[int, int, int]]) -> None:
+        problem = self.problem
+
+        def fit(job: tuple[int, int, int], key: Array) -> Candidate:
+            (base, size, hidden), random = job, np.random.default_rng(np.array(jax.random.key_data(key)))
+            linear = self.linear[base].linear_part.grown(size, random)
+            states = problem.states(problem.candidate(linear, hidden, key).params)
+            start = problem.candidate(linear.whitened(states), hidden, key)
+            variance = np.mean(problem.errors(problem.simulate(start.params), held_out=False) ** 2)
+            decays = float(variance) * X["first"] * 0.1 ** np.arange(X["stages"])
+            return problem.refine(start, decays.tolist(), X["steps"])
+
+        self._each(fit, jobs, self.nonlinear)
+
+    def _each(self, function: Callable[[Any, Array], Any], jobs: Sequence[Any], into: list[Any]) -> None:
+        """Run jobs on all cores. On Ctrl-C, those under way hand in their best so far."""
+        keys = [jax.random.fold_in(self._key, self._jobs + i) for i in range(len(jobs))]
+        self._jobs += len(jobs)
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            futures = [pool.submit(function, *job) for job in zip(jobs, keys)]
+            try:
+                for future in futures:
+                    future.result()
+                    self._bar.update()
+            except BaseException:
+                self._stop.set()
+                pool.shutdown(cancel_futures=True)
+                raise
+            finally:
+                into += [f.result() for f in futures if not f.cancelled() and not f.exception()]
+
+
+def _least(candidates: Any) -> Candidate:
+    return min(candidates, key=lambda candidate: candidate.error)
+
+
+def _with_linear(candidate: Candidate, linear: Linear) -> Any:
+    size, cell = len(linear.A), candidate.params[0]
+    empty = {"W": cell["W"][:, :size], "U": cell["U"], "b": cell["b"], "V": cell["V"][:size]}
+    own = {"A": linear.A, "B": linear.B, "c": linear.c, "starts": linear.starts}
+    return {**own, **empty}, {"W": linear.C, "b": linear.d}
