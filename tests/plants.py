@@ -76,4 +76,4 @@ def linear(seed, samples=600):
 
 
 def noisy(y, share=0.02):
-    return y + share * y.std(0) * np.random.default_rng(0).normal(size=y.shape)
+    return y + share * y.std(0) * np.random.default_rng(99).normal(size=y.shape)

@@ -23,6 +23,7 @@ from jax_bptt.network.objective import Examples
 from jax_bptt.network.stack import Sequences
 from jax_bptt.training.levenberg import LevenbergMarquardt
 
+import os; DEBUG=os.environ.get("DBG")
 MOST_STARTS = 128
 """The longest stretches get an initial state of their own. Any others share one."""
 
@@ -127,6 +128,7 @@ class Problem:
                 if not info.finite or trainer.reason(state):
                     break
             error = self.error(self.simulate(state.params)) if checks else best.error
+            if DEBUG and decay: print(start.shape, "%.0e"%decay, "train %.4f"%(2*info.loss)**.5, "held %.4f"%error, int(state.step), info.finite, "|V| %.2g |W| %.2g"%(abs(state.params[0]["V"]).max(), abs(state.params[0]["W"]).max()), start.speeds.round(3))
             if error < best.error or not checks:
                 best = Candidate(state.params, start.speeds, decay, error)
             # Under a strong decay the model stays linear, which is no reason to give up.

@@ -16,7 +16,8 @@ from jax_bptt.identification.guesses import Linear
 from jax_bptt.identification.problem import Candidate, Problem
 from jax_bptt.identification.recordings import Stretch
 
-X = dict(first=1e-2, stages=7, steps=20, keep=1.3, refit=20)
+X = dict(first=1e-2, stages=7, steps=20, keep=1.3, refit=20, direct=1.0)
+_ROUNDING = 1e-4
 _SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
@@ -53,18 +54,22 @@ class Search:
 
     def fit_nonlinear(self, starts: int, quick: bool) -> None:
         """A few starts for each of a few sizes, then more for the size that did best."""
+        if self.best_linear.error < _ROUNDING:
+            return
         self._bar.set_description("nonlinear models")
-        limit = 1.1 * self.best_linear.error
-        size = min(n for n, candidate in self.linear.items() if candidate.error <= limit)
-        larger, hidden = size + self.problem.y.shape[1], 4 + 4 * self.problem.y.shape[1]
-        self._start([(size, larger, hidden)] * starts)
+        limit, outputs = 1.1 * self.best_linear.error, self.problem.y.shape[1]
+        base = min(n for n, candidate in self.linear.items() if candidate.error <= limit)
+        # A linear model that explains little, as of a rectifier, says nothing about the order.
+        size, hidden = base + 2 * (self.best_linear.error > 0.7), 4 + 4 * outputs
+        self._start(base, size + outputs, hidden, starts)
         if quick:
             return
-        self._start([(size, size, hidden)] * starts)
-        if _least(self.nonlinear).shape[0] == larger:
-            self._start([(size, larger + 1, hidden)] * starts)
-        self._start([(size, _least(self.nonlinear).shape[0], 2 * hidden)] * starts)
-        self._start([(size, *_least(self.nonlinear).shape)] * starts)
+        self._start(base, size, hidden, starts)
+        for larger in (size + outputs + 1, size + outputs + 2):
+            if _least(self.nonlinear).shape[0] == larger - 1:
+                self._start(base, larger, hidden, starts)
+        self._start(base, _least(self.nonlinear).shape[0], 2 * hidden, starts)
+        self._start(base, *_least(self.nonlinear).shape, starts)
 
     @property
     def best_linear(self) -> Candidate:
@@ -103,7 +108,7 @@ class Search:
         most = 4 if quick else max(8, 4 * outputs)
 
         def fit(job: tuple[int, str], key: Array) -> Candidate:
-            (size, how), random = job, np.random.default_rng(np.array(jax.random.key_data(key)))
+            (size, how), random = job, _numpy_random(key)
             if how == "subspace":
                 guess = guesses.subspace(training, size, problem.start_count)
             elif how == "lags":
@@ -125,19 +130,24 @@ class Search:
             if size > 2 * outputs and min(errors[-2:]) > 0.95 * min(errors[:-2], default=np.inf):
                 break
 
-    def _start(self, jobs: Sequence[tuple[int, int, int]]) -> None:
+    def _start(self, base: int, size: int, hidden: int, count: int) -> None:
+        """Grow the linear model of order `base`. Every other start gets states for the outputs."""
         problem = self.problem
 
-        def fit(job: tuple[int, int, int], key: Array) -> Candidate:
-            (base, size, hidden), random = job, np.random.default_rng(np.array(jax.random.key_data(key)))
-            linear = self.linear[base].linear_part.grown(size, random)
-            states = problem.states(problem.candidate(linear, hidden, key).params)
-            start = problem.candidate(linear.whitened(states), hidden, key)
+        def fit(number: int, key: Array) -> Candidate:
+            random, outputs = _numpy_random(key), problem.y.shape[1]
+            direct = outputs if number % 2 == 0 and size - outputs >= base else 0
+            linear = self.linear[base].linear_part.grown(size - direct, random)
+            linear = linear.whitened(problem.states(problem.candidate(linear, 0, key).params))
+            linear = linear.grown(size)
+            linear.C[:direct, size - direct :] = np.eye(direct)
+            start = problem.candidate(linear, hidden, key)
+            start.speeds[size - direct :] = X["direct"]
             variance = np.mean(problem.errors(problem.simulate(start.params), held_out=False) ** 2)
             decays = float(variance) * X["first"] * 0.1 ** np.arange(X["stages"])
             return problem.refine(start, decays.tolist(), X["steps"])
 
-        self._each(fit, jobs, self.nonlinear)
+        self._each(fit, range(count), self.nonlinear)
 
     def _each(self, function: Callable[[Any, Array], Any], jobs: Sequence[Any], into: list[Any]) -> None:
         """Run jobs on all cores. On Ctrl-C, those under way hand in their best so far."""
@@ -155,6 +165,10 @@ class Search:
                 raise
             finally:
                 into += [f.result() for f in futures if not f.cancelled() and not f.exception()]
+
+
+def _numpy_random(key: Array) -> np.random.Generator:
+    return np.random.default_rng(np.array(jax.random.key_data(key)))
 
 
 def _least(candidates: Any) -> Candidate:

@@ -1,0 +1,146 @@
+"""`fit` and `simulate`."""
+
+import argparse
+import csv
+import dataclasses
+import io
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax_bptt.cli import plots
+from jax_bptt.cli.table import Table, as_text_cell, read_table
+from jax_bptt.identification.identify import identify
+from jax_bptt.identification.plant import WARMUP, Plant, Scores
+from jax_bptt.identification.recordings import unbroken
+from jax_bptt.training.archive import replacing
+from jax_bptt.training.job import Interrupted
+
+
+def fit(options: argparse.Namespace) -> int:
+    _check_paths([options.data], options.model, options.plot)
+    table = _read(options, options.inputs, options.outputs)
+    (u, y), names = _split(table, len(options.inputs))
+    try:
+        plant, status = identify(u, y, options.seed, quick=options.quick), 0
+    except Interrupted as interrupted:
+        if interrupted.plant is None:
+            raise
+        print("Interrupted; this is the best so far.")
+        plant, status = interrupted.plant, 130
+    plant = dataclasses.replace(plant, input_names=names[0], output_names=names[1])
+    plant.save(options.model)
+    print(describe(plant), f"Saved {options.model}", sep="\n")
+    if options.plot:
+        simulated = np.full_like(y, np.nan)
+        for rows in unbroken(u):
+            simulated[rows] = plant.simulate(u[rows], y[rows])
+        plots.compare(options.plot, table.first_row, names[1], simulated, y, WARMUP)
+    return status
+
+
+def simulate(options: argparse.Namespace) -> int:
+    _check_paths([options.data, options.model], options.to, options.plot)
+    plant = dataclasses.replace(Plant.load(options.model), flat=False)
+    inputs, outputs = options.inputs or plant.input_names, options.outputs or plant.output_names
+    counts = len(plant.delays), len(plant.output_scaling.mean)
+    for side, names, count in zip(("inputs", "outputs"), (inputs, outputs), counts):
+        if len(names) != count:
+            raise ValueError(f"The model has {count} {side}, so --{side} needs that many names.")
+    table = _read(options, inputs, outputs, optional=not options.outputs)
+    (u, y), (inputs, outputs) = _split(table, len(inputs))
+    if not (parts := unbroken(u)):
+        raise ValueError("No row has all the inputs.")
+
+    warmup = 0 if np.isnan(y[: max(options.warmup, 0)]).all() else options.warmup
+    simulated = plant.simulate(u, y, options.warmup)
+    print(f"The first {warmup} rows set the initial state." if warmup else "Starting from rest.")
+    if len(parts) > 1:
+        print("After each gap it starts from rest. The rows of a gap get no output.")
+    for name, x, least, most in zip(inputs, u.T, *plant.input_range):
+        if outside := int(((x < least) | (x > most)).sum()):
+            print(
+                f"Note: in {outside} rows {name} leaves the training range {least:.4g} to "
+                f"{most:.4g}; it spans {np.nanmin(x):.4g} to {np.nanmax(x):.4g}."
+            )
+    scores = Scores.of(simulated[warmup:], y[warmup:])
+    for name, rmse, share in zip(outputs, *scores):
+        if not np.isnan(rmse):
+            print(f"{name}: {_score(rmse, share)}")
+    if options.to:
+        _write(options.to, outputs, simulated)
+    if options.plot:
+        plots.compare(options.plot, table.first_row, outputs, simulated, y, warmup)
+    if not options.to and not options.plot and np.isnan(scores.rmse).all():
+        print("There is nothing to score. --to writes the simulation, and --plot draws it.")
+    return 0
+
+
+def describe(plant: Plant) -> str:
+    """What was chosen, and how it did."""
+    count, size, hidden = plant.members.params[0]["V"].shape
+    kind = f"the median of {count} nonlinear models" if count > 1 else "a nonlinear model"
+    lines = [f"Kept {kind} of up to {size} states and {hidden} hidden units."]
+    if plant.is_linear:
+        lines = [f"No nonlinear model did better, so the linear one is kept. Its order is {size}."]
+    for name, delay, spread in zip(plant.input_names, plant.delays, plant.input_scaling.deviation):
+        if not spread:
+            lines.append(f"{name} is constant in the training rows, so the model ignores it.")
+        elif delay:
+            lines.append(f"{name} acts after a delay of {delay} samples.")
+    lines.append("Free simulation of the held-out rows:")
+    for name, *scores in zip(plant.output_names, *plant.held_out, *plant.linear_held_out):
+        lines.append(f"  {name}: {_score(*scores[:2])}   (linear model: {_score(*scores[2:])})")
+    return "\n".join(lines)
+
+
+def _score(rmse: float, share: float) -> str:
+    return f"RMSE {rmse:.4g}" + ("" if np.isnan(share) else f", fit {share:.1f}%")
+
+
+def _read(
+    options: argparse.Namespace, inputs: Sequence[str], outputs: Sequence[str], optional: bool = False
+) -> Table:
+    needed, others = (inputs, outputs) if optional else ([*inputs, *outputs], [])
+    table = read_table(options.data, needed, others, options.rows, options.missing, options.decimal)
+    (u, y), names = _split(table, len(inputs))
+    rows = f"{table.first_row}:{table.first_row + len(u)}"
+    print(f"Read rows {rows} of {options.data} ({table.layout}).")
+    for side, x, own in zip(("input", "output"), (u, y), names):
+        for name, column in zip(own, x.T):
+            known = column[~np.isnan(column)]
+            span = f"{known.min():.6g} to {known.max():.6g}" if len(known) else "no values"
+            missing = f", {len(x) - len(known)} missing" if 0 < len(known) < len(x) else ""
+            print(f"  {side} {name}: {span}{missing}")
+    if len(parts := unbroken(u)) > 1:
+        print(f"Gaps in the inputs split it into {len(parts)} stretches.")
+    return table
+
+
+def _split(table: Table, inputs: int) -> tuple[list[np.ndarray], list[tuple[str, ...]]]:
+    return np.split(table.values, [inputs], 1), [table.names[:inputs], table.names[inputs:]]
+
+
+def _check_paths(read: list[Path], written: Path | None, plot: Path | None) -> None:
+    """Refuse now what would fail, or destroy something, only after the work."""
+    outputs = [path for path in (written, plot) if path]
+    for path, other in [*itertools.product(outputs, read), *itertools.combinations(outputs, 2)]:
+        exist = path.exists() and other.exists()
+        if path.resolve() == other.resolve() or (exist and path.samefile(other)):
+            raise ValueError(f"Writing {path} would overwrite {other}. Choose another name.")
+    for path in outputs:
+        if path.is_dir() or not path.resolve().parent.is_dir():
+            raise ValueError(f"Cannot write {path}: it must name a file in a folder that exists.")
+    if plot:
+        plots.check_format(plot)
+
+
+def _write(path: Path, names: Sequence[str], values: np.ndarray) -> None:
+    text = io.StringIO()
+    rows = (["" if x != x else f"{x:.12g}" for x in row] for row in values.tolist())
+    csv.writer(text, lineterminator="\n").writerows(itertools.chain([map(as_text_cell, names)], rows))
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())
+    print(f"Saved {path}")

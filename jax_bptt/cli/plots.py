@@ -1,0 +1,57 @@
+"""Measured against simulated."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jax_bptt.training.archive import replacing
+
+_FORMATS = ".png", ".pdf", ".svg", ".jpg"
+
+
+def check_format(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"The plot {path} must end in one of {', '.join(_FORMATS)}.")
+
+
+def compare(
+    path: Path,
+    first_row: int,
+    names: Sequence[str],
+    simulated: np.ndarray,
+    measured: np.ndarray,
+    warmup: int,
+) -> None:
+    """For each output, both signals, and below them the error."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows, known = first_row + np.arange(len(simulated)), ~np.isnan(measured)
+    heights = [h for has_error in known.any(0) for h in ([2, 1] if has_error else [2])]
+    # Column names are text, whatever dollar signs they hold.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
+        figure = Figure((10, 0.8 + 1.3 * sum(heights)), layout="constrained")
+        panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+        axes = iter(panels)
+        for name, ours, theirs, has in zip(names, simulated.T, measured.T, known.T):
+            ax = next(axes)
+            if has.any():
+                # A line cannot show a measurement that has no neighbour.
+                alone = has & ~np.roll(has, 1) & ~np.roll(has, -1)
+                dots = {"marker": ".", "markersize": 4, "markevery": alone.tolist()}
+                ax.plot(rows, theirs, color="0.6", linewidth=1.6, label="measured", **dots)
+                below = next(axes)
+                below.plot(rows, ours - theirs, color="C3", linewidth=0.6, **dots)
+                below.set_ylabel("simulated\n- measured")
+            ax.plot(rows, ours, color="C0", linewidth=0.7, label="simulated")
+            ax.set_ylabel(name)
+            if warmup:
+                ax.axvspan(rows[0], rows[:warmup][-1], color="C1", alpha=0.15, label="warm-up")
+            ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderpad=0)
+        panels[-1].set_xlabel("data row")
+        with replacing(path) as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
+    print(f"Saved {path}")

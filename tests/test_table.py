@@ -1,0 +1,105 @@
+"""CSV files as people save them."""
+
+import numpy as np
+import pytest
+
+from jax_bptt.cli import table
+from jax_bptt.cli.table import read_table
+
+CLEAN = "Débit,Temp °C\n1.5,-20\n0.25,1234.5\n-3,2e-3\n"
+NAMES, VALUES = ["Débit", "Temp °C"], [[1.5, -20], [0.25, 1234.5], [-3, 0.002]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, *arguments, **options):
+        (tmp_path / "data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(tmp_path / "data.csv", *(arguments or [NAMES]), **options)
+
+    return read
+
+
+FORMS = {
+    "clean": CLEAN,
+    "decimal commas": GERMAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "tabs and decimal commas": GERMAN.replace(";", "\t"),
+    "quoted decimal commas": 'Débit,Temp °C\n"1,5",-20\n"0,25","1234,5"\n-3,2e-3',
+    "thousands": GERMAN.replace("1234", "1.234"),
+    "thousands by spaces": GERMAN.replace("1234", "1\u00a0234").replace("-3", "\u22123", 1),
+    "utf-8 mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "windows": GERMAN.replace("\n", "\r\n").encode("cp1252"),
+    "doubled returns": CLEAN.replace("\n", "\r\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "titles": 'sep=;\nRig "7, run 3\n\nChannels:,Débit,Temp °C\nRate;100\n' + GERMAN,
+    "units": CLEAN.replace("C\n", "C\nm³/h,°C\n\n"),
+    "trailing": CLEAN.replace("\n", ",,\n") + ",,,\n\n \n",
+    "other columns": 'When,Débit,Note,Temp °C\n1/2/24,1.5,"a, ""b""",-20\n,0.25,,1234.5\nx,-3,y,2e-3\n',
+    "case and spaces": CLEAN.replace("Débit,Temp °C", " DÉBIT , temp  °c ").replace("5,", "5 , "),
+    "totals": "Row,Débit,Temp °C\n1,1.5,-20\n2,0.25,1234.5\n3,-3,2e-3\n\nTotal,-1.25,1214.5\n",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_same_numbers(read, form):
+    assert read(FORMS[form]).values.tolist() == VALUES
+
+
+def test_missing_values_blank_rows_and_optional_columns(read):
+    found = read("u;y\n1;\n-200,0;NaN\n\n4;-200\n", ["U"], ["y", "z"], missing="-200")
+    assert np.nan_to_num(found.values, nan=9).tolist() == [[1, 9, 9], [9, 9, 9], [9, 9, 9], [4, 9, 9]]
+    assert found.names == ("u", "y", "z")
+
+
+def test_a_first_row_of_nan_is_data_and_not_units(read):
+    assert len(read("u,y\nNaN,\n1,2\n", ["u", "y"]).values) == 2
+
+
+def test_rows_count_from_zero_and_others_need_not_be_numbers(read):
+    found = read("u\n0\n1,5\n2\noops\n", ["u"], rows=slice(1, 3))
+    assert (found.first_row, found.values.tolist()) == (1, [[1.5], [2]])
+
+
+def test_the_decimal_mark_comes_from_other_cells_or_the_option(read):
+    assert read("u;y\n1,234;0,5\n", ["u", "y"]).values.tolist() == [[1.234, 0.5]]
+    assert read("u;y\n1,234;5\n", ["u"], decimal=".").values.tolist() == [[1234]]
+    assert read("u,y\n1.234,5\n", ["u"]).values.tolist() == [[1.234]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Log\ntime,flow,y\n1,2,3\n", "no column 'u'. The names found are 'time', 'flow', 'y'"),
+        ("u,y\n1,2\n3,x4\n", r"line 3 \(data row 1\), column 'y': 'x4' is not a number"),
+        ("u,y\n1,inf\n", "'inf' is not a number"),
+        ("u,y\n1,1e999\n", "too large"),
+        ("u;y\n1,234;5\n", "'1,234' may be a fraction or may be thousands"),
+        ("u;y\n1.234;0,5\n", "'1.234' may be a fraction or may be thousands"),
+        ("u;y\n0,5;1\n0,7;1\n0.5;1\n", "'0.5' is not a number with a decimal comma"),
+        ("u,y\n1,5,2,5\n", "line 2 has more cells"),
+        ("u,y,u\n1,2,3\n", "Columns 1 and 3 are both named"),
+        ('u,y\n1,2\n"3,4\n', "cannot be read as CSV"),
+        ("u,y\n", "0 data rows"),
+        ("", "is empty"),
+        (bytes(range(256)) * 9, "not a text file"),
+    ],
+)
+def test_refusals_name_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, ["u", "y"])
+
+
+@pytest.mark.parametrize("limit", ["MOST_ROWS", "MOST_BYTES"])
+def test_size_limits(read, monkeypatch, limit):
+    monkeypatch.setattr(table, limit, 100)
+    with pytest.raises(ValueError, match="past the limit"):
+        read("u\n" + "1\n" * 1000, ["u"])
+
+
+def test_air_quality_as_published(data):
+    found = read_table(data / "air_quality.csv", ["CO(GT)", "T"], missing="-200")
+    assert found.values.shape == (9357, 2)
+    assert found.values[0].tolist() == [2.6, 13.6]
+    assert np.isnan(found.values).sum(0).tolist() == [1683, 366]
