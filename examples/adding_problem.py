@@ -39,7 +39,13 @@ def main():
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate))
     many = functools.partial(problems, count=500)
     run = jb.fit(
-        model, problems, optimizer, updates, key_train, validation=many(key_valid), params=(gru, *rest)
+        model,
+        problems,
+        optimizer,
+        updates,
+        key_train,
+        validation=many(key_valid),
+        params=(gru, *rest),
     )
     test = many(key_test)
     answers = model.apply(run.params, test.inputs)[0]

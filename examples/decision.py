@@ -17,7 +17,13 @@ DT, UNITS, NOISE = 20, 50, 0.6
 TIME = np.arange(0, 1400, DT)
 STIMULUS, ANSWER = (TIME >= 200) & (TIME < 1000), TIME >= 1200
 CELL = jb.Leaky(
-    UNITS, dt=DT, tau=100, activation=jax.nn.relu, noise=0.05, excitatory=0.8, mask=1 - np.eye(UNITS)
+    UNITS,
+    dt=DT,
+    tau=100,
+    activation=jax.nn.relu,
+    noise=0.05,
+    excitatory=0.8,
+    mask=1 - np.eye(UNITS),
 )
 
 
@@ -52,7 +58,9 @@ def main():
     lean = (outputs[..., 1] - outputs[..., 0]).reshape(len(levels), repeats, -1)
     chosen = (lean[..., -1] > 0).mean(1)
     ideal = (test.inputs.sum(1).argmax(1) == 1).reshape(len(levels), repeats).mean(1)
-    ours, best = (np.where(levels > 0, p, 1 - p)[abs(levels) > 0.01].mean() for p in (chosen, ideal))
+    ours, best = (
+        np.where(levels > 0, p, 1 - p)[abs(levels) > 0.01].mean() for p in (chosen, ideal)
+    )
     print(f"Right on {ours:.1%} of trials; an ideal observer gets {best:.1%}")
 
     curve, course, matrix = common.panels(3)

@@ -68,7 +68,9 @@ def main():
     curve.set_yscale("log")
     table.imshow(confusion > 0, cmap="Blues", vmax=4, extent=(0.5, 9.5, 9.5, 0.5))
     for speaker, guess in np.argwhere(confusion):
-        table.text(guess + 1, speaker + 1, confusion[speaker, guess], ha="center", va="center", size=8)
+        table.text(
+            guess + 1, speaker + 1, confusion[speaker, guess], ha="center", va="center", size=8
+        )
     table.set(xlabel="guess", ylabel="speaker", xticks=range(1, 10), title="Test set, all seeds")
     common.save_picture(args.picture)
 

@@ -66,8 +66,14 @@ def main():
     model = network(getattr(jb, args.cell))
     params, optimizer = first_weights(model, train), adamw(steps)
     run = jb.fit(
-        model, train, optimizer, steps, loss=LOSS, batch_size=BATCH_SIZE,
-        validation=valid, params=params
+        model,
+        train,
+        optimizer,
+        steps,
+        loss=LOSS,
+        batch_size=BATCH_SIZE,
+        validation=valid,
+        params=params,
     )
     print(f"Validation {run.history.validation_loss.min():.3f} at update {run.step}")
     score = jb.evaluate(model, run.params, test, LOSS)

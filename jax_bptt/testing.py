@@ -71,13 +71,15 @@ def check_cell(cell: Cell, input_size: int = 3, seed: int = 0) -> None:
 
         (single,), inputs = cast_floats((params, np.ones(input_size)), jnp.float32)
         state = cast_floats(cell.initial_state(single), jnp.float32)
-        dtypes = {x.dtype for x in jax.tree.leaves(jax.eval_shape(cell.step, single, state, inputs))}
+        dtypes = {
+            x.dtype for x in jax.tree.leaves(jax.eval_shape(cell.step, single, state, inputs))
+        }
         if jnp.dtype(jnp.float64) in dtypes:
             raise AssertionError(f"{cell}: step turns float32 into float64.")
 
 
 def _plain_scan(
-    cell: Cell, params: Params, state: State, inputs: Array, live: Array, resets: Array
+    cell: Cell, params: Params, state: State, inputs: Array, live: Any, resets: Any
 ) -> tuple[Array, State]:
     def choose(condition: Array, yes: State, no: State) -> State:
         return jax.tree.map(functools.partial(jnp.where, condition), yes, no)

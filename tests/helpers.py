@@ -1,6 +1,7 @@
 """Random problems, and a reference network that shares no loop or derivative with the engine."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -94,11 +95,15 @@ def reference_loss(model, params, batch):
         length = steps if batch.lengths is None else batch.lengths[row]
         starts = [] if batch.resets is None else np.flatnonzero(batch.resets[row, :length])
         edges = sorted({0, *starts, length})
-        parts = [run_episode(model, params, batch.inputs[row, a:b]) for a, b in zip(edges, edges[1:])]
+        parts = [
+            run_episode(model, params, batch.inputs[row, a:b]) for a, b in itertools.pairwise(edges)
+        ]
         if not parts:
             continue
         last = jb.Last() in model.layers
-        y, own = (parts[-1], np.s_[row, None]) if last else (jnp.concatenate(parts), np.s_[row, :length])
+        y, own = (
+            (parts[-1], np.s_[row, None]) if last else (jnp.concatenate(parts), np.s_[row, :length])
+        )
         d = np.asarray(batch.targets)[own]
         w = np.ones(len(d)) if batch.weights is None else batch.weights[own]
         w = np.where(np.isnan(d), 0, w.reshape(len(d), -1))

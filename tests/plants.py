@@ -47,7 +47,7 @@ def rectifier(seed, samples=1500):
 
 
 def two_by_two(seed, samples=2000):
-    """Two coupled lags, in units of 1e-6 and 1e6 with offsets, and a third input that is constant."""
+    """Two coupled lags, in units of 1e-6 and 1e6 with offsets, and a constant third input."""
 
     def step(x, u):
         return 0.9 * x[0] + 0.2 * np.tanh(u[0] + x[1]), 0.7 * x[1] + 0.3 * u[1] * (1 + x[0] / 3)

@@ -94,7 +94,9 @@ def test_reach_from_each_rows_own_last_target(gain, verdict):
 
 def test_reach_has_a_row_per_layer():
     model = jb.Network(jb.LSTM(2), jb.GRU(2), jb.Last())
-    reach = gradient_reach(model, random_params(model, 1), random_batch(model, 2, 6, 1, lengths=[4, 2]))
+    reach = gradient_reach(
+        model, random_params(model, 1), random_batch(model, 2, 6, 1, lengths=[4, 2])
+    )
     assert reach.sizes.shape == (2, 4) and (reach.sizes > 0).all()
 
 

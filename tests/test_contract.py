@@ -47,7 +47,11 @@ def awkward(name, dtype):
     batch.targets[0, 1] = np.nan
     inputs = (batch.inputs > 0) + 2 if name.startswith("Embed") else batch.inputs
     weights = np.abs(np.nan_to_num(batch.targets, nan=1))
-    return model, random_params(model, 1, dtype=dtype), batch._replace(inputs=inputs, weights=weights)
+    return (
+        model,
+        random_params(model, 1, dtype=dtype),
+        batch._replace(inputs=inputs, weights=weights),
+    )
 
 
 def reference(model, params, batch):

@@ -56,7 +56,8 @@ JOB = """
     import json, sys, jax, numpy as np, optax, jax_bptt as jb
     def train(mesh):
         random = np.random.default_rng(0)
-        data = jb.Batch(random.normal(size=(9, 6, 2)), random.normal(size=(9, 6, 1)), np.arange(9) % 7)
+        inputs, targets = random.normal(size=(9, 6, 2)), random.normal(size=(9, 6, 1))
+        data = jb.Batch(inputs, targets, np.arange(9) % 7)
         model = jb.Network(jb.GRU(3), jb.Dense(1))
         run = jb.fit(model, data, optax.adam(0.1), 12, batch_size=5, validation=data, mesh=mesh)
         return [*run.history.loss.tolist(), *np.asarray(run.params[0]["W"]).ravel().tolist()]

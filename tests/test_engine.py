@@ -21,7 +21,14 @@ from helpers import (
 import jax_bptt as jb
 from jax_bptt.engine import plan
 
-CELLS = [jb.StateSpace(7, 0), jb.Elman(7), jb.GRU(7), jb.LSTM(7), jb.Leaky(7, noise=0.1, excitatory=0.8), Odd(7)]
+CELLS = [
+    jb.StateSpace(7, 0),
+    jb.Elman(7),
+    jb.GRU(7),
+    jb.LSTM(7),
+    jb.Leaky(7, noise=0.1, excitatory=0.8),
+    Odd(7),
+]
 EACH_CELL = pytest.mark.parametrize("cell", CELLS, ids=lambda cell: type(cell).__name__)
 
 
@@ -66,7 +73,9 @@ def test_long_sequences_checkpoint_by_default(steps):
 def test_checkpoint_memory_grows_as_the_root_of_the_length_for_the_whole_stack():
     model = jb.Network(jb.GRU(32), jb.LSTM(32), jb.Dense(200))
     gradient, params = gradient_of(model, jb.BPTT(checkpoint=True)), single(model, 4)
-    short, long = (temporary_bytes(gradient, params, zeros_batch(4, n, 4, 200)) for n in (900, 90000))
+    short, long = (
+        temporary_bytes(gradient, params, zeros_batch(4, n, 4, 200)) for n in (900, 90000)
+    )
     assert long < 15 * short
 
 
@@ -78,7 +87,10 @@ def test_a_forward_pass_saves_nothing():
 
 def test_the_program_does_not_grow_with_the_length():
     model = jb.Network(jb.GRU(8))
-    traced = (jax.make_jaxpr(gradient_of(model))(single(model, 2), zeros_batch(2, n, 2, 8)) for n in (1000, 50000))
+    traced = (
+        jax.make_jaxpr(gradient_of(model))(single(model, 2), zeros_batch(2, n, 2, 8))
+        for n in (1000, 50000)
+    )
     short, long = (len(list(equations(x.jaxpr))) for x in traced)
     assert long == short
 
@@ -102,11 +114,16 @@ def test_the_train_step_lowers_for_gpu_and_tpu_without_callbacks(cell):
     state = jax.eval_shape(trainer.init, single(model, 1), KEY)
     tokens = np.zeros((1, 6), np.int32)
     batch = jb.Batch(tokens, tokens, np.array([5]), tokens > 0)
-    export = jax.export.export(jax.jit(lambda s, b: jax.tree.leaves(trainer.step(*tree.unflatten(s), b))), platforms=["cuda", "tpu"])
+    export = jax.export.export(
+        jax.jit(lambda s, b: jax.tree.leaves(trainer.step(*tree.unflatten(s), b))),
+        platforms=["cuda", "tpu"],
+    )
     leaves, tree = jax.tree.flatten([state])
     exported = export(leaves, batch)
     assert exported.platforms == ("cuda", "tpu")
-    assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv|infeed|outfeed)", exported.mlir_module())
+    assert not re.search(
+        r"custom_call @\w*callback|stablehlo\.(send|recv|infeed|outfeed)", exported.mlir_module()
+    )
 
 
 def test_both_passes_obey_the_matmul_precision():

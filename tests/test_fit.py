@@ -204,7 +204,11 @@ def test_resumes_bit_for_bit_after_ctrl_c_and_after_a_shorter_run(unbroken, tmp_
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
         patch.setattr(job.Loop, "advance", interrupted)
         jb.fit(**options, directory=tmp_path)
-    assert len(caught.value.run.history.loss) == len(np.load(tmp_path / "checkpoint.npz")["records"]) == 40
+    assert (
+        len(caught.value.run.history.loss)
+        == len(np.load(tmp_path / "checkpoint.npz")["records"])
+        == 40
+    )
     assert_same_run(jb.fit(**options, directory=tmp_path), expected)
 
 

@@ -44,7 +44,9 @@ def test_outputs_states_and_gradients_are_torchs(torch, x64, kind, options):
     cells = [g for g in jax.tree.leaves(grads, is_leaf=lambda x: isinstance(x, dict)) if g]
     for ours, weights in zip(cells, module.all_weights, strict=True):
         expected = dict(zip(["U", "W", "b", "b_hn"], (w.grad.numpy() for w in weights)))
-        assert_close(ours, {k: expected[k][-4:] if k == "b_hn" else expected[k] for k in ours}, 1e-9)
+        assert_close(
+            ours, {k: expected[k][-4:] if k == "b_hn" else expected[k] for k in ours}, 1e-9
+        )
 
 
 def test_the_weights_are_copies_in_their_own_dtype(torch):

@@ -2,7 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_close, normal, random_batch, random_params, temporary_bytes, zeros_batch
+from helpers import (
+    KEY,
+    assert_close,
+    normal,
+    random_batch,
+    random_params,
+    temporary_bytes,
+    zeros_batch,
+)
 from jax.flatten_util import ravel_pytree
 
 import jax_bptt as jb

@@ -32,7 +32,9 @@ NAN = np.nan
     ],
 )
 def test_values_by_hand(loss, targets, weights, expected):
-    value, grads = jb.value_and_grad(SAME, IDENTITY, jb.Batch(OUTPUTS, targets, weights=weights), loss)
+    value, grads = jb.value_and_grad(
+        SAME, IDENTITY, jb.Batch(OUTPUTS, targets, weights=weights), loss
+    )
     assert_close(value, expected, 1e-6)
     assert np.isfinite(grads[0]["W"]).all()
 
@@ -92,7 +94,9 @@ LABELS = np.zeros((2, 5), int)
 )
 def test_bad_batches(changes, loss, message):
     with pytest.raises(ValueError, match=message):
-        jb.value_and_grad(MODEL, random_params(MODEL, 3), GOOD._replace(**changes), loss or squared_error)
+        jb.value_and_grad(
+            MODEL, random_params(MODEL, 3), GOOD._replace(**changes), loss or squared_error
+        )
 
 
 def test_concrete_values_are_checked_inside_jit_too():

@@ -28,7 +28,9 @@ def test_rtrl_memory_does_not_grow_with_the_length():
         return jb.value_and_grad(MODEL, params, batch, method=jb.RTRL())
 
     params = random_params(MODEL, 2, dtype=np.float32)
-    short, long = (temporary_bytes(gradient, params, zeros_batch(4, n, 2, 1)) for n in (10**4, 10**6))
+    short, long = (
+        temporary_bytes(gradient, params, zeros_batch(4, n, 2, 1)) for n in (10**4, 10**6)
+    )
     assert long < 1.1 * short
 
 
@@ -94,7 +96,9 @@ def test_a_chaotic_network_falls_back_to_the_sequential_scan(x64):
     assert not newton(model.layers[0], params[0], batch.inputs[0])[1]
     found = jb.value_and_grad(model, params, batch, method=jb.Parallel())
     assert optax.tree.norm(found[1]) > 1e6
-    assert_equal(model.apply(params, batch.inputs, method=jb.Parallel()), model.apply(params, batch.inputs))
+    assert_equal(
+        model.apply(params, batch.inputs, method=jb.Parallel()), model.apply(params, batch.inputs)
+    )
     assert_close(found, jb.value_and_grad(model, params, batch), 1e-8)
 
 
@@ -106,10 +110,14 @@ def test_parallel_gets_delta_without_a_scan_over_time_and_has_second_derivatives
         return lambda p: (model.apply(p, batch.inputs, method=method)[0] ** 2).sum()
 
     traced = jax.make_jaxpr(jax.grad(loss(jb.Parallel())))(params)
-    branches = [e.params["branches"][1] for e, _ in equations(traced.jaxpr) if e.primitive.name == "cond"]
+    branches = [
+        e.params["branches"][1] for e, _ in equations(traced.jaxpr) if e.primitive.name == "cond"
+    ]
     assert len(branches) == 2
     assert not [e for b in branches for e, _ in equations(b.jaxpr) if e.primitive.name == "scan"]
-    assert_close(*(jax.jit(jax.hessian(loss(method)))(params) for method in (jb.Parallel(), jb.BPTT())))
+    assert_close(
+        *(jax.jit(jax.hessian(loss(method)))(params) for method in (jb.Parallel(), jb.BPTT()))
+    )
 
 
 def test_parallel_refuses_what_would_not_fit():

@@ -83,7 +83,10 @@ def test_an_unstable_cell_does_not_overflow_in_long_padding():
     model = jb.Network(jb.Elman(1, lambda z: z, bias=False))
     params = ({"W": np.full((1, 1), 100.0), "U": np.ones((1, 1))},)
     batch = jb.Batch(np.ones((1, 400, 1)), np.zeros((1, 400, 1)), [1])
-    assert_close(jb.value_and_grad(model, params, batch), (0.5, ({"W": [[0.0]] * np.ones(1), "U": np.ones((1, 1))},)))
+    assert_close(
+        jb.value_and_grad(model, params, batch),
+        (0.5, ({"W": [[0.0]] * np.ones(1), "U": np.ones((1, 1))},)),
+    )
 
 
 def test_missing_target(params):
@@ -109,7 +112,9 @@ def test_empty_sequences(params, steps, lengths):
     start = jax.tree.map(lambda x: x + 0.5, MODEL.initial_state(params, 2))
     outputs, state = MODEL.apply(params, batch.inputs, start, lengths)
     assert_equal((outputs, state), (np.zeros((2, steps, 2)), start))
-    assert_equal(jb.value_and_grad(MODEL, params, batch), (0.0, jax.tree.map(np.zeros_like, params)))
+    assert_equal(
+        jb.value_and_grad(MODEL, params, batch), (0.0, jax.tree.map(np.zeros_like, params))
+    )
 
 
 def test_streaming_in_chunks_with_resets(params):
@@ -136,7 +141,10 @@ def test_truncation_is_stop_gradient_on_the_state(checkpoint):
         state, total = None, 0
         for k in (0, 2, 4):
             state, y = scan_cell(cell, params[0], state, batch.inputs[0, k : k + 2])
-            state, total = jax.lax.stop_gradient(state), total + (y - batch.targets[0, k : k + 2]) ** 2
+            state, total = (
+                jax.lax.stop_gradient(state),
+                total + (y - batch.targets[0, k : k + 2]) ** 2,
+            )
         return total.sum() / 12
 
     found = jb.value_and_grad(SMALL, params, batch, method=jb.BPTT(checkpoint, truncate=2))
@@ -187,7 +195,10 @@ def test_second_derivatives_in_both_modes():
 )
 def test_transforms_by_params_inputs_and_state(transform, dtype):
     model = jb.Network(jb.Elman(2))
-    at = random_params(model, 1, dtype=dtype), *(normal(1, *s).astype(dtype) for s in [(4, 1), (2,)])
+    at = (
+        random_params(model, 1, dtype=dtype),
+        *(normal(1, *s).astype(dtype) for s in [(4, 1), (2,)]),
+    )
 
     def engine(x):
         return (model.apply(x[0], x[1][None], (x[2][None],))[0] ** 2).sum()
@@ -258,7 +269,9 @@ def test_embed():
     tokens = np.array([[4, 1, 4, -1], [0, 99, 99, 99]])
     params, batch = random_params(model, 1), jb.Batch(tokens, normal(0, 2, 4, 2), [3, 1])
     found = jb.value_and_grad(model, params, batch)
-    assert_close(found, reference_value_and_grad(model, params, batch._replace(inputs=tokens[..., None])))
+    assert_close(
+        found, reference_value_and_grad(model, params, batch._replace(inputs=tokens[..., None]))
+    )
     assert found[1][0]["table"].any(1).tolist() == [True, True, False, False, True]
     with pytest.raises(ValueError, match=r"tokens in 0\.\.4, but inputs\[0, 3, 0\] is -1"):
         model.apply(params, tokens)

@@ -86,14 +86,18 @@ def code_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_blocks(page)]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_blocks(page)
+]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_each_page_runs(page, tmp_path):
     script = "\n".join(code_blocks(page))
-    for peer in re.findall(r"^(?:import|from) (torch|flax|equinox|onnxruntime)", script, re.MULTILINE):
+    for peer in re.findall(
+        r"^(?:import|from) (torch|flax|equinox|onnxruntime)", script, re.MULTILINE
+    ):
         pytest.importorskip(peer)
     run_python("-c", script, cwd=tmp_path)
 
@@ -117,7 +121,9 @@ EXAMPLES = {
 
 def test_every_example_is_listed():
     scripts = [p for p in ROOT.glob("examples/**/*.py") if "__main__" in p.read_text("utf-8")]
-    assert {p.relative_to(ROOT / "examples").with_suffix("").as_posix() for p in scripts} == set(EXAMPLES)
+    assert {p.relative_to(ROOT / "examples").with_suffix("").as_posix() for p in scripts} == set(
+        EXAMPLES
+    )
 
 
 @pytest.mark.slow

@@ -107,7 +107,9 @@ def test_weights_of_another_network_are_not_saved(path):
 def test_cut_off_and_damaged_files(path):
     whole = path.read_bytes()
     at = whole.index(random_params(SMALL, 3)[0]["W"].tobytes())
-    for content in [whole[:n] for n in (2, 100, len(whole) - 5)] + [whole[:at] + b"?" + whole[at + 1 :]]:
+    for content in [whole[:n] for n in (2, 100, len(whole) - 5)] + [
+        whole[:at] + b"?" + whole[at + 1 :]
+    ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match="cut off or damaged"):
             jb.load(path)

@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from helpers import KEY, assert_close, normal, temporary_bytes
 from jax import lax
@@ -169,7 +168,9 @@ def test_works_outside_jit_and_compiles_a_known_step_once(caplog):
     with jax.log_compiles():
         jb.scan(step, X0, XS)
     assert "Compiling" not in caplog.text
-    gradients = (jax.grad(lambda w, s=s: plain(s, w, X0, XS)[0].sum())(W) for s in (jb.scan, lax.scan))
+    gradients = (
+        jax.grad(lambda w, s=s: plain(s, w, X0, XS)[0].sum())(W) for s in (jb.scan, lax.scan)
+    )
     assert_close(*gradients)
 
 
@@ -180,7 +181,9 @@ def test_forward_mode_through_a_while_loop():
 
         return scan(step, x, length=4)
 
-    assert_close(*(jax.jvp(functools.partial(halve, s), (0.7,), (1.0,)) for s in (jb.scan, lax.scan)))
+    assert_close(
+        *(jax.jvp(functools.partial(halve, s), (0.7,), (1.0,)) for s in (jb.scan, lax.scan))
+    )
 
 
 def test_side_effects_happen_once_per_step_in_order():
@@ -205,7 +208,9 @@ def test_rows_sharded_by_the_user(kind):
 
     def by_hand(w, xs):
         local = lambda w, xs: lax.psum(loss(jb.scan, w, xs), "rows")  # noqa: E731
-        return jax.shard_map(local, in_specs=(jax.P(), jax.P(None, "rows")), out_specs=jax.P())(w, xs)
+        return jax.shard_map(local, in_specs=(jax.P(), jax.P(None, "rows")), out_specs=jax.P())(
+            w, xs
+        )
 
     xs = normal(0, 6, 4, 3)
     expected = jax.grad(functools.partial(loss, lax.scan))(W, xs)

@@ -14,7 +14,9 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 @pytest.fixture
 def read(tmp_path):
     def read(content, *arguments, **options):
-        (tmp_path / "data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        (tmp_path / "data.csv").write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
         return read_table(tmp_path / "data.csv", *(arguments or [NAMES]), **options)
 
     return read
@@ -36,7 +38,7 @@ FORMS = {
     "titles": 'sep=;\nRig "7, run 3\n\nChannels:,Débit,Temp °C\nRate;100\n' + GERMAN,
     "units": CLEAN.replace("C\n", "C\nm³/h,°C\n\n"),
     "trailing": CLEAN.replace("\n", ",,\n") + ",,,\n\n \n",
-    "other columns": 'When,Débit,Note,Temp °C\n1/2/24,1.5,"a, ""b""",-20\n,0.25,,1234.5\nx,-3,y,2e-3\n',
+    "text": 'When,Débit,Note,Temp °C\n1/2/24,1.5,"a, ""b""",-20\n,0.25,,1234.5\nx,-3,y,2e-3\n',
     "case and spaces": CLEAN.replace("Débit,Temp °C", " DÉBIT , temp  °c ").replace("5,", "5 , "),
     "totals": "Row,Débit,Temp °C\n1,1.5,-20\n2,0.25,1234.5\n3,-3,2e-3\n\nTotal,-1.25,1214.5\n",
 }
@@ -49,7 +51,12 @@ def test_the_same_numbers(read, form):
 
 def test_missing_values_blank_rows_and_optional_columns(read):
     found = read("u;y\n1;\n-200,0;NaN\n\n4;-200\n", ["U"], ["y", "z"], missing="-200")
-    assert np.nan_to_num(found.values, nan=9).tolist() == [[1, 9, 9], [9, 9, 9], [9, 9, 9], [4, 9, 9]]
+    assert np.nan_to_num(found.values, nan=9).tolist() == [
+        [1, 9, 9],
+        [9, 9, 9],
+        [9, 9, 9],
+        [4, 9, 9],
+    ]
     assert found.names == ("u", "y", "z")
 
 

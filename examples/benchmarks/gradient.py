@@ -123,7 +123,10 @@ def main():
             f"(least {min(row['JAX'] for row in own):.2f}), {means['torch']:.2f} times torch"
         )
     compile_times = [row["compile"] for row in rows]
-    print(f"Compile time: {geometric_mean(compile_times):.2f} of flax's (most {max(compile_times):.2f})")
+    print(
+        f"Compile time: {geometric_mean(compile_times):.2f} of flax's "
+        f"(most {max(compile_times):.2f})"
+    )
     if args.chart:
         draw(rows, args.chart)
 

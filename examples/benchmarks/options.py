@@ -1,6 +1,6 @@
 """What long sequences, lengths, a forward pass alone, bfloat16 and the fit loop cost.
 
-    python examples/benchmarks/options.py
+python examples/benchmarks/options.py
 """
 
 import argparse
@@ -34,8 +34,10 @@ def long_sequences(lengths):
     runs = {steps: gradient(model, *problem(model, steps, 8, 4)) for steps in lengths}
     for steps, ms in milliseconds(runs, rounds=1).items():
         memory, compiling = runs[steps].temporary_bytes / 2**20, runs[steps].compile_seconds
-        print(f"  {steps} steps: {1e3 * ms / steps:.1f} us a step, {memory:.0f} MiB, "
-              f"compiled in {compiling:.2f} s")
+        print(
+            f"  {steps} steps: {1e3 * ms / steps:.1f} us a step, {memory:.0f} MiB, "
+            f"compiled in {compiling:.2f} s"
+        )
 
 
 def cost_of_lengths(steps, shapes):
@@ -45,10 +47,15 @@ def cost_of_lengths(steps, shapes):
             model = jb.Network(cell(units), jb.Dense(1))
             params, batch = problem(model, steps, rows)
             ragged = batch._replace(lengths=steps - jnp.arange(rows))
-            runs = {"full": gradient(model, params, batch), "ragged": gradient(model, params, ragged)}
+            runs = {
+                "full": gradient(model, params, batch),
+                "ragged": gradient(model, params, ragged),
+            }
             ms = milliseconds(runs)
-            print(f"  {model.layers[0].__class__.__name__}({units}), {rows} rows: "
-                  f"{ms['ragged'] / ms['full']:.2f}")
+            print(
+                f"  {model.layers[0].__class__.__name__}({units}), {rows} rows: "
+                f"{ms['ragged'] / ms['full']:.2f}"
+            )
 
 
 def plain_forward(cell, params, inputs):
@@ -71,8 +78,10 @@ def forward_alone(shapes):
             plain = Compiled(functools.partial(plain_forward, cell), params, batch.inputs)
             ms = milliseconds({"ours": ours, "plain": plain})
             ratios.append(ms["plain"] / ms["ours"])
-    print(f"Forward pass: {geometric_mean(ratios):.2f} times as fast as a plain scan "
-          f"(least {min(ratios):.2f})")
+    print(
+        f"Forward pass: {geometric_mean(ratios):.2f} times as fast as a plain scan "
+        f"(least {min(ratios):.2f})"
+    )
 
 
 def bfloat16(shapes):
@@ -82,13 +91,17 @@ def bfloat16(shapes):
         given = model, *problem(model, steps, rows)
         exact, rough = gradient(*given), gradient(*given, method=jb.BPTT(bfloat16=True))
         ms = milliseconds({"exact": exact, "rough": rough})
-        error = optax.tree.norm(optax.tree.sub(rough()[1], exact()[1])) / optax.tree.norm(exact()[1])
-        print(f"  {(steps, rows, units)}: {ms['exact'] / ms['rough']:.2f} times as fast, "
-              f"gradient off by {error:.1e} of its norm")
+        error = optax.tree.norm(optax.tree.sub(rough()[1], exact()[1])) / optax.tree.norm(
+            exact()[1]
+        )
+        print(
+            f"  {(steps, rows, units)}: {ms['exact'] / ms['rough']:.2f} times as fast, "
+            f"gradient off by {error:.1e} of its norm"
+        )
 
 
 def fit_loop(steps):
-    """The same steps in one bare `lax.scan`. Taking a short run from a long one cancels compiling."""
+    """Against one bare `lax.scan`. A short run is taken from a long one to cancel compiling."""
     model, optimizer = jb.Network(jb.GRU(32), jb.Dense(1)), optax.adam(1e-3)
     params, data = problem(model, 20, 512, 4)
     trainer = jb.trainer(model, optimizer)
@@ -105,8 +118,10 @@ def fit_loop(steps):
     seconds(1)
     times = [(seconds(steps + 1), seconds(1), milliseconds({"": run}, 1)[""]) for _ in range(3)]
     long, short, ms = map(min, zip(*times))
-    print(f"fit, GRU(32), 16 rows of 20 steps: {1e3 * (long - short) / ms:.2f} times the bare "
-          f"steps' {1e3 * ms / steps:.0f} us")
+    print(
+        f"fit, GRU(32), 16 rows of 20 steps: {1e3 * (long - short) / ms:.2f} times the bare "
+        f"steps' {1e3 * ms / steps:.0f} us"
+    )
 
 
 def main():

@@ -1,6 +1,6 @@
 """`Parallel` against `BPTT`: Newton iterations, and the time of a loss and gradient.
 
-    python examples/benchmarks/parallel.py
+python examples/benchmarks/parallel.py
 """
 
 import argparse

@@ -82,7 +82,9 @@ def with_flax(params, train, valid, most):
     @jax.jit
     def step(weights, opt_state, key, *batch):
         key, draws = jax.random.split(key)
-        updates, opt_state = optimizer.update(jax.grad(loss)(weights, draws, *batch), opt_state, weights)
+        updates, opt_state = optimizer.update(
+            jax.grad(loss)(weights, draws, *batch), opt_state, weights
+        )
         return optax.apply_updates(weights, updates), opt_state, key
 
     def update(*batch):
@@ -110,7 +112,9 @@ def with_torch(params, train, valid, most):
     def loss(training, *batch):
         inputs, targets, lengths = map(torch.from_numpy, batch)
         x = gru(F.dropout(first(inputs).relu(), 0.4, training))[0]
-        each = F.binary_cross_entropy_with_logits(last(F.dropout(x, 0.5, training)), targets, reduction="none")
+        each = F.binary_cross_entropy_with_logits(
+            last(F.dropout(x, 0.5, training)), targets, reduction="none"
+        )
         return each.sum(-1)[torch.arange(inputs.shape[1]) < lengths[:, None]].mean()
 
     def update(*batch):

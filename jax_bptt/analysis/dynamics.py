@@ -87,7 +87,9 @@ def fixed_points(
             values = values[np.argsort(-abs(values))]
             fixed = residuals[i] <= 1e-12 * (1 + np.linalg.norm(found[i]))
             state = jax.tree.map(np.asarray, from_vector(jnp.asarray(found[i]), like))
-            return FixedPoint(state, float(residuals[i]), values, _kind(values) if fixed else "slow")
+            return FixedPoint(
+                state, float(residuals[i]), values, _kind(values) if fixed else "slow"
+            )
 
         kept: list[int] = []
         for i in np.argsort(residuals)[: np.isfinite(residuals).sum()]:
@@ -132,7 +134,7 @@ def lyapunov_spectrum(
         start = model.initial_state(params, rows)
         if data.state is not None:
             start = jax.tree.map(lambda own, x: jnp.asarray(x, own.dtype), start, data.state)
-        size = jax.eval_shape(jax.vmap(to_vector), start).shape[1]
+        size = int(jax.eval_shape(jax.vmap(to_vector), start).shape[1])
         count = size if count is None else count
         if not (0 <= warmup < steps and 0 < count <= size):
             raise ValueError(
@@ -200,12 +202,16 @@ def _as_rows(states: State, like: State) -> Array:
         return jnp.asarray(x, one.dtype).reshape(-1, *one.shape)
 
     if jax.tree.structure(states) != jax.tree.structure(like):
-        raise ValueError("starts must be a tuple with one entry per recurrent layer, as a state is.")
+        raise ValueError(
+            "starts must be a tuple with one entry per recurrent layer, as a state is."
+        )
     return jax.vmap(to_vector)(jax.tree.map(rows, states, like))
 
 
 def _require_one_way(model: Network) -> None:
     if any(isinstance(layer, Bidirectional) for layer in model.layers):
-        raise ValueError("A Bidirectional layer has no one step from state to state. Take its cell.")
+        raise ValueError(
+            "A Bidirectional layer has no one step from state to state. Take its cell."
+        )
     if not any(isinstance(layer, Cell) for layer in model.layers):
         raise ValueError("The network has no cell, and so no state to study.")

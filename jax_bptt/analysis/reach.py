@@ -98,7 +98,9 @@ def gradient_reach(
     def by_lag(delta: State) -> np.ndarray:
         leaves = [np.asarray(x, float).reshape(rows, steps, -1) for x in jax.tree.leaves(delta)]
         with np.errstate(over="ignore"):
-            squares = np.nan_to_num((np.concatenate(leaves, 2) ** 2).sum(2), nan=np.inf, posinf=np.inf)
+            squares = np.nan_to_num(
+                (np.concatenate(leaves, 2) ** 2).sum(2), nan=np.inf, posinf=np.inf
+            )
         squares = np.take_along_axis(squares, times.clip(0), 1)
         return np.sqrt(np.mean(squares, 0, where=times >= 0))
 

@@ -31,10 +31,10 @@ class Elman(Cell):
 class GRU(Cell):
     """The gated recurrent unit. `W`, `U` and `b` stack the gates r, z and n.
 
-        r = sigmoid(W_r h + U_r u + b_r)
-        z = sigmoid(W_z h + U_z u + b_z)
-        n = tanh(r * (W_n h + b_hn) + U_n u + b_n)
-        h' = z * h + (1 - z) * n
+    r = sigmoid(W_r h + U_r u + b_r)
+    z = sigmoid(W_z h + U_z u + b_z)
+    n = tanh(r * (W_n h + b_hn) + U_n u + b_n)
+    h' = z * h + (1 - z) * n
     """
 
     bias: bool = True

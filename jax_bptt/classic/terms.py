@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 Elementwise = Callable[[Array], Array]
@@ -62,7 +63,7 @@ def slopes(W: Array, states: Array, f: Elementwise) -> Array:
 
 
 def _indices(observed: Nodes, size: int) -> np.ndarray | Array:
-    if isinstance(observed, jax.core.Tracer):
+    if isinstance(observed, Tracer):
         raise ValueError(
             "observed must be known when tracing, so that it can be checked. "
             "Close over it, or pass it as a static tuple."

@@ -101,7 +101,10 @@ def _score(rmse: float, share: float) -> str:
 
 
 def _read(
-    options: argparse.Namespace, inputs: Sequence[str], outputs: Sequence[str], optional: bool = False
+    options: argparse.Namespace,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    optional: bool = False,
 ) -> Table:
     needed, others = (inputs, outputs) if optional else ([*inputs, *outputs], [])
     table = read_table(options.data, needed, others, options.rows, options.missing, options.decimal)
@@ -140,7 +143,9 @@ def _check_paths(read: list[Path], written: Path | None, plot: Path | None) -> N
 def _write(path: Path, names: Sequence[str], values: np.ndarray) -> None:
     text = io.StringIO()
     rows = (["" if x != x else f"{x:.12g}" for x in row] for row in values.tolist())
-    csv.writer(text, lineterminator="\n").writerows(itertools.chain([map(as_text_cell, names)], rows))
+    csv.writer(text, lineterminator="\n").writerows(
+        itertools.chain([map(as_text_cell, names)], rows)
+    )
     with replacing(path) as file:
         file.write(text.getvalue().encode())
     print(f"Saved {path}")

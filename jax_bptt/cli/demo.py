@@ -62,7 +62,10 @@ def _learn_narma(random: np.random.Generator) -> None:
     linear = recent(test_u) @ np.linalg.lstsq(recent(u), y[:, _SETTLING:].ravel())[0]
     print("Held-out error, as a share of the output's standard deviation:")
     truth = test_y[:, _SETTLING:].ravel()
-    for name, guess in [("GRU(32)", np.ravel(network)), (f"linear in the last {_LAGS} inputs", linear)]:
+    for name, guess in [
+        ("GRU(32)", np.ravel(network)),
+        (f"linear in the last {_LAGS} inputs", linear),
+    ]:
         print(f"  {name:<30}{np.sqrt(np.mean((guess - truth) ** 2)) / truth.std():.3f}")
 
 
@@ -80,4 +83,6 @@ def _identify_spring(random: np.random.Generator) -> None:
     print(describe(dataclasses.replace(plant, input_names=("force",), output_names=("position",))))
     force, position = _spring(random, 1000)
     rmse, share = Scores.of(plant.simulate(force, position)[WARMUP:, None], position[WARMUP:, None])
-    print(f"On a fresh recording: RMSE {rmse[0]:.3f} mm, fit {share[0]:.1f}%. The noise is 0.05 mm.")
+    print(
+        f"On a fresh recording: RMSE {rmse[0]:.3f} mm, fit {share[0]:.1f}%. The noise is 0.05 mm."
+    )

@@ -50,10 +50,23 @@ def _parser() -> argparse.ArgumentParser:
         add = command.add_argument
         add("data", type=Path, help="a CSV file with one row per sample, evenly spaced in time")
         for side in ("inputs", "outputs"):
-            add(f"--{side}", nargs="+", metavar="NAME", required=command is fit, help="column names")
-        add("--rows", type=_rows, default=slice(None), metavar="A:B", help="data rows from 0, B excluded")
+            add(
+                f"--{side}", nargs="+", metavar="NAME", required=command is fit, help="column names"
+            )
+        add(
+            "--rows",
+            type=_rows,
+            default=slice(None),
+            metavar="A:B",
+            help="data rows from 0, B excluded",
+        )
         add("--missing", metavar="VALUE", help="a value that stands for no measurement")
-        add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is in doubt")
+        add(
+            "--decimal",
+            choices=[".", ","],
+            metavar="MARK",
+            help="the decimal mark, if it is in doubt",
+        )
         add("--plot", type=Path, metavar="FILE", help="draw measured against simulated")
     fit.add_argument("--model", type=Path, required=True, metavar="FILE", help="where to save it")
     fit.add_argument("--seed", type=int, default=0, help="the same seed gives the same model")

@@ -37,11 +37,15 @@ def to_numbers(
     absences = [*ABSENT, *([] if missing is None else [missing.strip().lower()])]
     absent = {place: cells[place].str.lower().isin(absences).to_numpy() for place in cells}
     fits = {
-        place: {m: cells[place].str.fullmatch(_number(m)).to_numpy(bool) & ~absent[place] for m in ".,"}
+        place: {
+            m: cells[place].str.fullmatch(_number(m)).to_numpy(bool) & ~absent[place] for m in ".,"
+        }
         for place in cells
     }
     # A cell shows its mark if it is a number with that one alone.
-    shown = {p: {m for m, other in (".,", ",.") if (fits[p][m] & ~fits[p][other]).any()} for p in cells}
+    shown = {
+        p: {m for m, other in (".,", ",.") if (fits[p][m] & ~fits[p][other]).any()} for p in cells
+    }
     in_file = set[str]().union(*shown.values())
 
     def refuse(place: int, wrong: np.ndarray, cause: str) -> None:
@@ -60,12 +64,20 @@ def to_numbers(
             refuse(place, as_point & as_comma & column.str.contains("[.,]").to_numpy(bool), advice)
             mark = "."
         name = "point" if mark == "." else "comma"
-        refuse(place, ~(fits[place][mark] | absent[place]), f"is not a number with a decimal {name}.")
+        refuse(
+            place, ~(fits[place][mark] | absent[place]), f"is not a number with a decimal {name}."
+        )
         values = np.full(len(column), np.nan)
         values[fits[place][mark]] = _plain(column[fits[place][mark]], mark)
         refuse(place, np.isinf(values), "is too large.")
         if missing is not None and is_number(missing.strip()):
-            own = mark if re.fullmatch(_number(mark), missing.strip()) else "." if mark == "," else ","
+            own = (
+                mark
+                if re.fullmatch(_number(mark), missing.strip())
+                else "."
+                if mark == ","
+                else ","
+            )
             values[values == _plain(pd.Series([missing.strip()]), own)[0]] = np.nan
         numbers[place] = values[rows]
     return numbers, decimal or ("," if "," in in_file else ".")

@@ -29,11 +29,13 @@ def compare(
     from matplotlib.figure import Figure
 
     rows, known = first_row + np.arange(len(simulated)), ~np.isnan(measured)
-    heights = [h for has_error in known.any(0) for h in ([2, 1] if has_error else [2])]
+    heights = [h for column in known.T for h in ([2, 1] if column.any() else [2])]
     # Column names are text, whatever dollar signs they hold.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure((10, 0.8 + 1.3 * sum(heights)), layout="constrained")
-        panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+        panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[
+            :, 0
+        ]
         axes = iter(panels)
         for name, ours, theirs, has in zip(names, simulated.T, measured.T, known.T):
             ax = next(axes)

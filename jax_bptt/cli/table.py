@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -23,11 +24,13 @@ _FORMULA = ("=", "+", "-", "@")
 
 
 class Table(NamedTuple):
-    """Attributes:
-    names: as the file spells them.
-    values: (rows, names), with NaN where a value is missing.
-    first_row: the number of the first among the file's data rows.
-    layout: how the file was understood, in words.
+    """Columns from a file.
+
+    Attributes:
+        names: as the file spells them.
+        values: (rows, names), with NaN where a value is missing.
+        first_row: the number of the first among the file's data rows.
+        layout: how the file was understood, in words.
     """
 
     names: tuple[str, ...]
@@ -52,7 +55,7 @@ def read_table(
     decimal: str | None = None,
 ) -> Table:
     """The columns `needed`, then the `optional` ones, which are all NaN if they are absent."""
-    text = _read_text(path)
+    text = _read_text(path, [*needed, *optional])
     header = _find_header(path, text, needed)
     asked = [*needed, *optional]
     places = [_place(header.cells, name) for name in asked]
@@ -86,17 +89,19 @@ def as_text_cell(name: str) -> str:
     return "'" + name if name.lstrip().startswith(_FORMULA) else name
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, names: Sequence[str]) -> str:
     limit = f"past the limit of {MOST_ROWS:,} rows and {MOST_BYTES // 10**6} MB"
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is {limit}.")
     data = path.read_bytes()
     if max(data.count(b"\n"), data.count(b"\r")) > MOST_ROWS + _HEADER_WITHIN:
         raise ValueError(f"{path} is {limit}.")
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
-    if decoded is None:
+    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.6)
+    if not readings:
         raise ValueError(f"{path} is not a text file. From a spreadsheet, save it as CSV.")
-    return re.sub(r"\r+\n?", "\n", str(decoded).lstrip("\ufeff"))
+    # Among numbers there are too few letters to go by, so the names decide between readings.
+    text = max(map(str, readings), key=lambda x: sum(_key(n) in _key(x[:50_000]) for n in names))
+    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
 
 
 def _key(name: str) -> str:
@@ -109,7 +114,9 @@ def _candidates(text: str) -> Iterator[_Header]:
     lines = io.StringIO(text[:4_000_000]).readlines()[: _HEADER_WITHIN + 10]
     for start in range(min(len(lines), _HEADER_WITHIN)):
         for separator in _SEPARATORS:
-            reader = csv.reader(lines[start : start + 10], delimiter=separator, skipinitialspace=True)
+            reader = csv.reader(
+                lines[start : start + 10], delimiter=separator, skipinitialspace=True
+            )
             try:
                 cells = [" ".join(cell.split()) for cell in next(reader)]
             except csv.Error:
@@ -129,10 +136,14 @@ def _find_header(path: Path, text: str, needed: Sequence[str]) -> _Header:
         return [cell for cell in header.cells if cell and not is_number(cell)]
 
     if matches := [header for header in candidates if not absent(header)]:
-        # A title may name the columns too, so the last such row before the numbers is the header.
-        numeric = (h.line for h in candidates if h.line > matches[0].line and not words(h) and any(h.cells))
-        first_numbers = next(numeric, matches[0].line + 1)
-        return max((h for h in matches if h.line < first_numbers), key=lambda h: (len(h.cells), h.line))
+        # A title may name the columns too. The header is the last such row above the numbers.
+        first = matches[0]
+        place = list(map(_key, first.cells)).index(_key(needed[0]))
+        below = (h for h in candidates if h.separator == first.separator and h.line > first.line)
+        numbers = next(
+            (h.line for h in below if any(map(is_number, h.cells[place:][:1]))), math.inf
+        )
+        return max((h for h in matches if h.line < numbers), key=lambda h: (h.line, len(h.cells)))
     if not candidates:
         raise ValueError(f"{path} is empty.")
     likeliest = min(candidates, key=lambda header: (len(absent(header)), -len(words(header))))
@@ -161,7 +172,9 @@ def _body(text: str, header: _Header) -> tuple[str, bool]:
     return trimmed(above) if has_summary else body, has_summary
 
 
-def _data_cells(path: Path, body: str, header: _Header, places: list[int]) -> tuple[pd.DataFrame, bool]:
+def _data_cells(
+    path: Path, body: str, header: _Header, places: list[int]
+) -> tuple[pd.DataFrame, bool]:
     """The data rows as text, by line number and place; and whether a units row was left out."""
     width = max(i for i, cell in enumerate(header.cells) if cell) + 1
     separator = header.separator
@@ -178,10 +191,12 @@ def _data_cells(path: Path, body: str, header: _Header, places: list[int]) -> tu
             skipinitialspace=True,
         )
     except pd.errors.ParserError as error:
-        raise ValueError(f"{path} cannot be read as CSV below line {header.line}: {error}") from None
+        raise ValueError(
+            f"{path} cannot be read as CSV below line {header.line}: {error}"
+        ) from None
     cells = cells.rename(columns=int).apply(lambda column: column.str.strip())
     cells.index += header.line + 1
-    if len(spilled := cells.index[cells.pop(width) != ""]):
+    if len(spilled := cells.index[cells.pop(width).to_numpy() != ""]):
         raise ValueError(
             f"{path}, line {spilled[0]} has more cells than the {width} names above it. "
             "Do the numbers hold the separator?"

@@ -144,7 +144,11 @@ def _trace_adjoint_step(
         zeros = [ad.zeros_like_aval(aval(v)) for v in taps.results]
         at = [known[v] for v in state], [known[v] for v in by_inputs], zeros
         _, pull_back, (saved, operands) = jax.vjp(tapped_step, *at, has_aux=True)
-        return saved, operands, pull_back((dx, list(seeds.values()) if recurrence.options.total else dy))
+        return (
+            saved,
+            operands,
+            pull_back((dx, list(seeds.values()) if recurrence.options.total else dy)),
+        )
 
     groups = recurrence.state, recurrence.inputs, state, [] if recurrence.options.total else outputs
     types = [[aval(a) for a in group] for group in groups]

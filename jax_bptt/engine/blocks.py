@@ -49,7 +49,7 @@ class Blocks(NamedTuple):
     size: int
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return -(-self.steps // self.size)
 
     def fold(self, block: Callable[[int, Any, Any], Any], carry: Any, reverse: bool = False) -> Any:

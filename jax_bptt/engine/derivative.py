@@ -66,7 +66,9 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
     types = [jax.typeof(values[i]).to_tangent_aval() for i in smooth]
     changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in moving], types)
     zeros = [zero_from_primal(value, symbolic_zeros=True) for value in values]
-    for i, value, change in zip(smooth, _as_if(plain, arguments, [values[i] for i in smooth]), changes):
+    for i, value, change in zip(
+        smooth, _as_if(plain, arguments, [values[i] for i in smooth]), changes
+    ):
         values[i], zeros[i] = value, change
     return values, zeros
 
@@ -77,7 +79,9 @@ def _moves(tangent: Any) -> bool:
 
 def _solve_plainly(recurrence: Recurrence, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
     def step(*values: Any) -> Arrays:
-        known = dict(zip([*recurrence.weights, *recurrence.state, *recurrence.inputs], [*w, *values]))
+        known = dict(
+            zip([*recurrence.weights, *recurrence.state, *recurrence.inputs], [*w, *values])
+        )
         return recurrence.graph.run(known, [*recurrence.next_state, *recurrence.outputs])
 
     options = recurrence.options._replace(checkpoint=recurrence.plan.checkpoint)

@@ -35,4 +35,6 @@ def small_product(a: Array, b: Array) -> Array:
     inner = a.shape[-1]
     if not 0 < inner <= 12:
         return a @ b
-    return sum((a[..., j, None] * b[..., j, None, :] for j in range(1, inner)), a[..., :1] * b[..., :1, :])
+    return sum(
+        (a[..., j, None] * b[..., j, None, :] for j in range(1, inner)), a[..., :1] * b[..., :1, :]
+    )

@@ -39,7 +39,7 @@ def newton(advance: Advance, x0: Array, steps: int) -> tuple[Array, Array, Array
         x, _, count = carry
         residual, dg_dx = jax.linearize(g, x)
         change = _solve(dg_dx, -residual)
-        done = (abs(change) <= tolerance * abs(x).max(0)).all()
+        done = (abs(change) <= tolerance * abs(x).max(0, keepdims=True)).all()
         # Where the linearisation has blown up, a plain step does better.
         sound = abs(change) <= 1e3 * (abs(x).max() + abs(residual).max())
         return x + jnp.where(sound, change, residual), done & jnp.isfinite(x).all(), count + 1

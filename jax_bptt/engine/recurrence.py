@@ -71,9 +71,11 @@ class Recurrence:
 
         scratched = [v for v in sweep.kept if v not in stored]
         scratch = [room(v, blocks.size) for v in scratched]
-        starts = [room(v, blocks.count) for v in self.state if saving and self.plan.checkpoint]
+        starts = [room(v, blocks.number) for v in self.state if saving and self.plan.checkpoint]
         sums = [ad.zeros_like_aval(v.aval) for v in self.outputs if total]
-        x, arrays, _, starts, y = blocks.fold(block, (x0, [*stored.values()], scratch, starts, sums))
+        x, arrays, _, starts, y = blocks.fold(
+            block, (x0, [*stored.values()], scratch, starts, sums)
+        )
         stored = dict(zip(stored, arrays))
         if not total:
             y = [self._place(v, stored[v], 0, saved).block(blocks.steps) for v in self.outputs]

@@ -68,7 +68,9 @@ class Dynamics(NamedTuple):
         S, earlier = lax.scan(carry_on, S, (by_w[:, :, :n], by_x[:, :, :n]))
         return x, S, y, small_product(by_x[:, :, n:], earlier) + by_w[:, :, n:]
 
-    def total(self, summary: Callable[[Array, Array], Any], w: Array, rows: Any, series: Any) -> Any:
+    def total(
+        self, summary: Callable[[Array, Array], Any], w: Array, rows: Any, series: Any
+    ) -> Any:
         """The sum of `summary(y, dy/dw)` over all results, in memory that does not grow with them.
 
         `rows` has leaves (batch, ...) and `series` (batch, time, ...). `summary` gets
@@ -98,7 +100,7 @@ class Dynamics(NamedTuple):
                 start = index * blocks.size
                 times = jnp.arange(size, dtype=jnp.int32) + jnp.int32(start)
                 now = jax.tree.map(lambda a: read(a, start, size), series)
-                x, S, y, J = self.advance(w, own, *carry[:2], times, now)
+                x, S, y, J = self.advance(w, own, carry[0], carry[1], times, now)
                 return x, S, add(carry[2], y, J)
 
             x, S, sums = blocks.fold(block, (*self.begin(w, own, count), sums))

@@ -28,8 +28,9 @@ class Step(NamedTuple):
 def prepare(jaxpr: Jaxpr, closure: Sequence[Any], carried: int = 0, backward: bool = False) -> Step:
     """Flatten a step, and compute now whatever depends only on what it closes over.
 
-    Its first `carried` results are distinct variables. In a `backward` step, a product that is at once split into columns becomes
-    one product per piece, so that a loop computes only the pieces it needs.
+    Its first `carried` results are distinct variables. In a `backward` step, a product
+    that is at once split into columns becomes one product per piece, so that the loop
+    computes only the pieces that it needs.
     """
 
     def flat_step(*inputs: Array) -> list[Array]:
@@ -46,7 +47,9 @@ def prepare(jaxpr: Jaxpr, closure: Sequence[Any], carried: int = 0, backward: bo
     invariant = graph.reached(constants) - graph.reached(inputs) - set(outputs)
     fixed = graph.reads(outputs, invariant)
     values = dict(zip(fixed, graph.run(constants, fixed)))
-    return Step(Graph(graph.needs(outputs, invariant)), values, list(inputs), cast(list[Var], outputs))
+    return Step(
+        Graph(graph.needs(outputs, invariant)), values, list(inputs), cast(list[Var], outputs)
+    )
 
 
 def is_weight_product(eqn: JaxprEqn, weights: Container[Var]) -> bool:

@@ -72,7 +72,9 @@ def subspace(parts: Sequence[Stretch], size: int, start_count: int) -> Linear:
     y, u = _windows(parts, range(-h - 1, h), range(-h - 1, h))
 
     def past(now: int) -> np.ndarray:
-        return np.hstack([x.reshape(len(x), -1) for x in (y[:, now - h : now], u[:, now - h : now + 1])])
+        return np.hstack(
+            [x.reshape(len(x), -1) for x in (y[:, now - h : now], u[:, now - h : now + 1])]
+        )
 
     recent, later = past(h + 1), u[:, h + 2 :].reshape(len(u), -1)
     effect = _regress(np.hstack([recent, later]), y[:, h + 1 :].reshape(len(y), -1))[0]
@@ -86,9 +88,15 @@ def subspace(parts: Sequence[Stretch], size: int, start_count: int) -> Linear:
     return Linear(A, B, step[-1], readout[:-1].T, readout[-1], np.zeros((start_count, size)))
 
 
-def lags(parts: Sequence[Stretch], size: int, start_count: int, random: np.random.Generator) -> Linear:
+def lags(
+    parts: Sequence[Stretch], size: int, start_count: int, random: np.random.Generator
+) -> Linear:
     """Lags from quick to slow. They find slow dynamics, which `subspace` cannot see under noise."""
-    longest, inputs, outputs = max(len(p.u) for p in parts), parts[0].u.shape[1], parts[0].y.shape[1]
+    longest, inputs, outputs = (
+        max(len(p.u) for p in parts),
+        parts[0].u.shape[1],
+        parts[0].y.shape[1],
+    )
     rates = np.geomspace(min(4 / longest, 0.5), 1, size + 1)[:-1]
     B = np.sqrt(rates[:, None] * rates.max()) * random.choice([-1, 1], (size, inputs))
     C, starts = np.zeros((outputs, size)), np.zeros((start_count, size))
@@ -106,7 +114,11 @@ def _windows(
 
     def filled(column: np.ndarray) -> np.ndarray:
         known = np.flatnonzero(~np.isnan(column))
-        return np.interp(range(len(column)), known, column[known]) if len(known) else np.zeros(len(column))
+        return (
+            np.interp(range(len(column)), known, column[known])
+            if len(known)
+            else np.zeros(len(column))
+        )
 
     def window(x: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
         return np.stack([shifted(x, -offset)[::every] for offset in offsets], 1)

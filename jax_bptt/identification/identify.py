@@ -86,7 +86,10 @@ def _require_enough(parts: Sequence[Stretch], inputs: int, outputs: int) -> None
         )
     for column in range(outputs):
         known = [~np.isnan(part.y[:, column]) for part in parts]
-        total, training = sum(map(sum, known)), sum(x[: p.split].sum() for x, p in zip(known, parts))
+        total, training = (
+            sum(map(sum, known)),
+            sum(x[: p.split].sum() for x, p in zip(known, parts)),
+        )
         if total < LEAST_SAMPLES:
             raise ValueError(
                 f"Output {column} has {total} samples with all inputs present, "
@@ -94,7 +97,7 @@ def _require_enough(parts: Sequence[Stretch], inputs: int, outputs: int) -> None
             )
         if not 0.05 * total <= training <= 0.98 * total:
             raise ValueError(
-                f"Output {column} has {training} samples to fit and {total - training} to hold out. "
+                f"Output {column} has {training} samples to fit, {total - training} to hold out. "
                 "Its samples must be spread over the recording, in stretches of four or more."
             )
 
@@ -115,7 +118,9 @@ def _ensemble(problem: Problem, members: Sequence[Candidate]) -> tuple[Network, 
     def one(member: Candidate) -> Members:
         cell, dense = member.params
         noise = problem.errors(problem.simulate(member.params), held_out=False).clip(1e-4, 1e4)
-        return Members(({k: v for k, v in cell.items() if k != "starts"}, dense), member.speeds, noise)
+        return Members(
+            ({k: v for k, v in cell.items() if k != "starts"}, dense), member.speeds, noise
+        )
 
     params, speeds, noise = jax.tree.map(stacked, *map(one, members))
     model = Network(StateSpace(*params[0]["V"].shape[1:]), Dense(noise.shape[1]))

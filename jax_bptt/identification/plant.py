@@ -33,7 +33,9 @@ class Scores(NamedTuple):
         """Over the rows that have both. Without any, or any variation, a score is NaN."""
         measured = np.ma.masked_where(np.isnan(simulated), np.ma.masked_invalid(measured))
         rmse = np.ma.sqrt(((simulated - measured) ** 2).mean(0))
-        return Scores(*(np.ma.filled(x, np.nan) for x in (rmse, 100 * (1 - rmse / measured.std(0)))))
+        return Scores(
+            *(np.ma.filled(x, np.nan) for x in (rmse, 100 * (1 - rmse / measured.std(0))))
+        )
 
 
 class Members(NamedTuple):
@@ -123,7 +125,9 @@ class Plant:
     def step(self, state: PlantState, inputs: Any) -> tuple[np.ndarray, PlantState]:
         """One sample's outputs, and the next state."""
         u = np.concatenate([state.waiting, self._sample(inputs)])
-        y, states = _run(self.model, self.members.params, state.states, shifted(u, self.delays)[-1:], 1)
+        y, states = _run(
+            self.model, self.members.params, state.states, shifted(u, self.delays)[-1:], 1
+        )
         y = self.output_scaling.from_unit(y)[0]
         return y[0] if self.flat else y, PlantState(states, u[1:])
 
@@ -140,8 +144,10 @@ class Plant:
         with archive.explaining_damage(path):
             model = rebuild(header["layers"], ())
             like = _template(model, len(arrays["plant/delays"]), len(arrays["plant/members/noise"]))
-            names = {name: tuple(header[name]) for name in ("input_names", "output_names")}
-            return Plant(model, **archive.restore("plant", like, arrays), **names, flat=header["flat"])
+            names: Any = {name: tuple(header[name]) for name in ("input_names", "output_names")}
+            return Plant(
+                model, **archive.restore("plant", like, arrays), **names, flat=header["flat"]
+            )
 
     def _scaled(self, inputs: Any, outputs: Any, warmup: int) -> tuple[np.ndarray, np.ndarray]:
         if warmup < 0:
@@ -158,7 +164,10 @@ class Plant:
 
     def _from_start(self, u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, Array]:
         """One unbroken stretch. Outputs that depend on inputs from before it are not used."""
-        u, y = shifted(u, self.delays), np.where(np.arange(len(y))[:, None] < self.delays.max(), np.nan, y)
+        u, y = (
+            shifted(u, self.delays),
+            np.where(np.arange(len(y))[:, None] < self.delays.max(), np.nan, y),
+        )
         states = _at_rest(self.model, self.members, u[0])
         if not np.isnan(y).all():
             states = _fitting(self.model, self.members, states, u[: len(y)], y)
@@ -185,7 +194,9 @@ def _template(model: Network, inputs: int, count: int) -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(model: Network, params: Params, states: Array, u: Array, length: Array) -> tuple[Array, Array]:
+def _run(
+    model: Network, params: Params, states: Array, u: Array, length: Array
+) -> tuple[Array, Array]:
     def member(params: Params, x: Array) -> tuple[Array, Array]:
         y, (x,) = model.apply(params, u[None], (x[None],), jnp.reshape(length, 1))
         return y[0], x[0]
@@ -214,7 +225,9 @@ def _fitting(model: Network, members: Members, rest: Array, u: Array, y: Array) 
 
     def member(params: Params, noise: Array, rest: Array) -> Array:
         def residuals(x: Array) -> Array:
-            misses = (model.apply(params, u[None], (x[None],))[0][0] - y.astype(x.dtype)) / noise[None]
+            misses = (model.apply(params, u[None], (x[None],))[0][0] - y.astype(x.dtype)) / noise[
+                None
+            ]
             return jnp.append(jnp.where(jnp.isnan(y), 0, misses), x)
 
         search = jax.vmap(lambda x: least_squares(residuals, x, 50))

@@ -23,14 +23,13 @@ from jax_bptt.network.objective import Examples
 from jax_bptt.network.stack import Sequences
 from jax_bptt.training.levenberg import LevenbergMarquardt
 
-import os; DEBUG=os.environ.get("DBG")
 MOST_STARTS = 128
 """The longest stretches get an initial state of their own. Any others share one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Restarting(StateSpace):
-    """Stretches end to end. The last input is -1, or the number of a learned state to start from."""
+    """Stretches end to end. The last input is -1, or the number of a state to start from."""
 
     count: int
 
@@ -44,11 +43,13 @@ class _Restarting(StateSpace):
 
 
 class Candidate(NamedTuple):
-    """Attributes:
-    params: the weights of a `StateSpace` with its `starts`, and of a `Dense`.
-    speeds: how much each state changes in a step. It sets the natural size of its weights.
-    decay: the weight decay that it was fitted with.
-    error: the root mean square error on the held-out samples, in scaled units.
+    """A fitted model.
+
+    Attributes:
+        params: the weights of a `StateSpace` with its `starts`, and of a `Dense`.
+        speeds: how much each state changes in a step. It sets the natural size of its weights.
+        decay: the weight decay that it was fitted with.
+        error: the root mean square error on the held-out samples, in scaled units.
     """
 
     params: Params
@@ -120,7 +121,9 @@ class Problem:
         fresh, before = state.opt_state._replace(metric=metric), math.inf
         for decay in decays:
             strength = jnp.clip(state.opt_state.strength, 1e-9, 1e-2)
-            state = state._replace(opt_state=fresh._replace(strength=strength, decay=decay * penalised))
+            state = state._replace(
+                opt_state=fresh._replace(strength=strength, decay=decay * penalised)
+            )
             for _ in range(steps):
                 if self.stop.is_set():
                     return best
@@ -128,7 +131,6 @@ class Problem:
                 if not info.finite or trainer.reason(state):
                     break
             error = self.error(self.simulate(state.params)) if checks else best.error
-            if DEBUG and decay: print(start.shape, "%.0e"%decay, "train %.4f"%(2*info.loss)**.5, "held %.4f"%error, int(state.step), info.finite, "|V| %.2g |W| %.2g"%(abs(state.params[0]["V"]).max(), abs(state.params[0]["W"]).max()), start.speeds.round(3))
             if error < best.error or not checks:
                 best = Candidate(state.params, start.speeds, decay, error)
             # Under a strong decay the model stays linear, which is no reason to give up.

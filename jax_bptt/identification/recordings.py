@@ -11,7 +11,7 @@ HELD_OUT = 0.25
 
 
 class Stretch(NamedTuple):
-    """Samples with no gap in the inputs, both (time, columns). Those from `split` on are held out."""
+    """Samples (time, columns) with no gap in the inputs. Those from `split` on are held out."""
 
     u: np.ndarray
     y: np.ndarray
@@ -46,7 +46,7 @@ class Scaling(NamedTuple):
 
 
 def shifted(x: np.ndarray, delays: Any) -> np.ndarray:
-    """Each column so many steps later. Before the first sample, it is taken to have been constant."""
+    """Each column so many steps later. It counts as constant before its first sample."""
     times = np.arange(len(x))[:, None] - np.broadcast_to(delays, x.shape[1:])
     return np.take_along_axis(x, times.clip(0, len(x) - 1), 0)
 
@@ -56,7 +56,9 @@ def columns(name: str, x: Any, count: int | None = None) -> np.ndarray:
     try:
         x = np.ma.filled(np.ma.asarray(x).astype(float, casting="same_kind"), np.nan)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array of real numbers, with NaN where missing.") from error
+        raise ValueError(
+            f"{name} must be an array of real numbers, with NaN where missing."
+        ) from error
     table = x[:, None] if x.ndim == 1 else x
     if table.ndim != 2 or count not in (None, table.shape[1]):
         wanted = "columns" if count is None else count
@@ -79,10 +81,14 @@ def paired(inputs: Any, outputs: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     widths = columns("inputs", us[0]).shape[1], columns("outputs", ys[0]).shape[1]
     if not all(widths):
         raise ValueError("There must be at least one input and one output.")
-    pairs = [(columns("inputs", u, widths[0]), columns("outputs", y, widths[1])) for u, y in zip(us, ys)]
+    pairs = [
+        (columns("inputs", u, widths[0]), columns("outputs", y, widths[1])) for u, y in zip(us, ys)
+    ]
     for u, y in pairs:
         if len(u) != len(y):
-            raise ValueError(f"inputs has {len(u)} samples, but outputs has {len(y)}. Time comes first.")
+            raise ValueError(
+                f"inputs has {len(u)} samples, but outputs has {len(y)}. Time comes first."
+            )
     return pairs
 
 
@@ -108,7 +114,9 @@ def sampled(parts: Sequence[Stretch], most: int) -> list[Stretch]:
     total, size = sum(len(part.u) for part in parts), most // 8
     if total <= 1.25 * most:
         return list(parts)
-    pieces = [(p.u[k : k + size], p.y[k : k + size]) for p in parts for k in range(0, len(p.u), size)]
+    pieces = [
+        (p.u[k : k + size], p.y[k : k + size]) for p in parts for k in range(0, len(p.u), size)
+    ]
     chosen = np.linspace(0, len(pieces) - 1, max(round(len(pieces) * most / total), 1))
     return stretches([pieces[round(i)] for i in chosen])
 

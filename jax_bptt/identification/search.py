@@ -16,8 +16,9 @@ from jax_bptt.identification.guesses import Linear
 from jax_bptt.identification.problem import Candidate, Problem
 from jax_bptt.identification.recordings import Stretch
 
-X = dict(first=1e-2, stages=7, steps=20, keep=1.3, refit=20, direct=1.0)
-_ROUNDING = 1e-4
+_ROUNDING = 1e-4  # A linear model with an error below this is exact.
+_STEPS = 20
+_DECAYS = 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8  # Times the linear model's squared error.
 _SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
@@ -82,8 +83,10 @@ class Search:
         """
         ranked = sorted(self.nonlinear, key=lambda candidate: candidate.error)
         outputs = [self.problem.simulate(candidate.params) for candidate in ranked]
-        errors = {n: self.problem.error(np.median(outputs[:n], 0)) for n in range(1, len(ranked) + 1)}
-        limit = min(X["keep"] * min(errors.values(), default=0), 0.98 * self.best_linear.error)
+        errors = {
+            n: self.problem.error(np.median(outputs[:n], 0)) for n in range(1, len(ranked) + 1)
+        }
+        limit = min(1.3 * min(errors.values(), default=0), 0.98 * self.best_linear.error)
         count = max((n for n, error in errors.items() if error < limit), default=0)
         return ranked[:count] or [self.best_linear]
 
@@ -97,7 +100,7 @@ class Search:
             cell, dense = member.params
             if len(parts) != len(self._parts) or problem.start_count != self.problem.start_count:
                 cell = {**cell, "starts": np.zeros((problem.start_count, member.shape[0]), "f4")}
-            return problem.refine(member._replace(params=(cell, dense)), [member.decay], X["refit"])
+            return problem.refine(member._replace(params=(cell, dense)), [member.decay], _STEPS)
 
         results: list[Candidate] = []
         self._each(refit, members, results)
@@ -142,14 +145,15 @@ class Search:
             linear = linear.grown(size)
             linear.C[:direct, size - direct :] = np.eye(direct)
             start = problem.candidate(linear, hidden, key)
-            start.speeds[size - direct :] = X["direct"]
+            start.speeds[size - direct :] = 1
             variance = np.mean(problem.errors(problem.simulate(start.params), held_out=False) ** 2)
-            decays = float(variance) * X["first"] * 0.1 ** np.arange(X["stages"])
-            return problem.refine(start, decays.tolist(), X["steps"])
+            return problem.refine(start, [float(variance) * share for share in _DECAYS], _STEPS)
 
         self._each(fit, range(count), self.nonlinear)
 
-    def _each(self, function: Callable[[Any, Array], Any], jobs: Sequence[Any], into: list[Any]) -> None:
+    def _each(
+        self, function: Callable[[Any, Array], Any], jobs: Sequence[Any], into: list[Any]
+    ) -> None:
         """Run jobs on all cores. On Ctrl-C, those under way hand in their best so far."""
         keys = [jax.random.fold_in(self._key, self._jobs + i) for i in range(len(jobs))]
         self._jobs += len(jobs)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 
 class Batch(NamedTuple):
@@ -43,7 +44,7 @@ def as_array(name: str, x: Any) -> Any:
 
 
 def is_traced(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer)
+    return isinstance(x, Tracer)
 
 
 def is_concrete(*arrays: Any) -> bool:

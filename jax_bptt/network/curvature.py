@@ -50,7 +50,9 @@ def _residuals(model: Network, params: Params, examples: Examples) -> System:
     def residual(output: Any, live: Any, given: Any) -> Any:
         if output is None:
             return None
-        target, weight, counts = scoring.clean(output.dtype, live, given[0].astype(output.dtype), given[1])
+        target, weight, counts = scoring.clean(
+            output.dtype, live, given[0].astype(output.dtype), given[1]
+        )
         return jnp.where(counts, (output - target) * (1 if weight is None else jnp.sqrt(weight)), 0)
 
     given = examples.targets, examples.weights

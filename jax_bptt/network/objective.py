@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_bptt.cells.base import Params, State, float_dtype
+from jax_bptt.losses import squared_error
 from jax_bptt.network import rtrl, scoring
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.layers import Last
-from jax_bptt.losses import squared_error
 from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.scoring import Loss
@@ -126,7 +126,9 @@ class Objective:
             return Totals(*scoring.score(self.loss, output, live, given), None, None)
 
         def each_step(params: Params, output: Any, states: Any, live: Any, given: Any) -> Totals:
-            totals = Totals(None, None, None, None) if output is None else score(output, live, given)
+            totals = (
+                Totals(None, None, None, None) if output is None else score(output, live, given)
+            )
             if self.penalty is None:
                 return totals
             live = jnp.asarray(True if live is None else live)

@@ -55,7 +55,9 @@ class Parallel(Method):
 
         def at_once() -> tuple[Any, Any]:
             carry, results = system.each_row(from_solution, start, system.series, x)
-            return carry, jax.tree.map(lambda y: y.sum(dtype=y.dtype), results) if total else results
+            return carry, jax.tree.map(
+                lambda y: y.sum(dtype=y.dtype), results
+            ) if total else results
 
         x, converged, _ = solve(system, params, start)
         return lax.cond(converged.all(), at_once, sequential)

@@ -77,5 +77,7 @@ def gradient(system: System, params: Params, share: Callable[[Any], Array]) -> P
     start = system.each_row(lambda row: to_vector(system.start(params, row)))
     require_room(params, start.shape[1])
     dynamics = as_dynamics(system, params, lambda result: share(result)[None])
-    total = dynamics.total(lambda _, J: J.sum((0, 1)), to_vector(params), system.rows, system.series)
+    total = dynamics.total(
+        lambda _, J: J.sum((0, 1)), to_vector(params), system.rows, system.series
+    )
     return from_vector(total, params)

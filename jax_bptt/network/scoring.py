@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_bptt.network import batch as checks
 from jax_bptt.losses import binary_cross_entropy, cross_entropy, squared_error
+from jax_bptt.network import batch as checks
 
 Loss = Callable[[Array, Array], Array]
 

@@ -52,7 +52,8 @@ def over_rows(mesh: Mesh, local: Callable[..., Any], by_row: Any, shared: Any, r
         return jax.tree.map(unpad, by_row, result)
 
     if jax.sharding.get_abstract_mesh().explicit_axes:
-        return jax.sharding.auto_axes(run, out_sharding=whole)(shared, rows)
+        automatic: Any = jax.sharding.auto_axes(run, out_sharding=whole)
+        return automatic(shared, rows)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return run(shared, rows)
 

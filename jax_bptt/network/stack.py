@@ -101,7 +101,7 @@ class Stack:
         found = (i for i, layer in enumerate(self.layers) if isinstance(layer, Last))
         return next(found, len(self.layers))
 
-    def _filler(self, first: Array, length: Array) -> Array:
+    def _filler(self, first: Array, length: Any) -> Array:
         return jnp.where(length > 0, first, jnp.zeros_like(first))
 
     def _initial(self, params: Params) -> tuple[State, ...]:
@@ -154,7 +154,9 @@ class Stack:
             if isinstance(layer, Stateless):
                 x = layer.apply(weights, x, own_key)
             elif isinstance(layer, Cell):
-                state = _same_kind(layer, states[len(new)], layer.step(weights, states[len(new)], x))
+                state = _same_kind(
+                    layer, states[len(new)], layer.step(weights, states[len(new)], x)
+                )
                 state = state if own_key is None else layer.add_noise(weights, state, own_key)
                 if nudges is not None:
                     state = jax.tree.map(_nudge, state, nudges[len(new)])

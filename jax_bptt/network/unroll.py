@@ -97,7 +97,7 @@ def _both_ways(
 ) -> Pass:
     """With `summary`, every step gets the backward half that has seen the whole last episode."""
     steps = data.inputs.shape[1]
-    k = jnp.arange(steps)[None]
+    k = jnp.arange(steps, dtype=jnp.int32)[None]
     lengths = steps if data.lengths is None else jnp.minimum(data.lengths, steps)[:, None]
 
     def flip(x: Array) -> Array:

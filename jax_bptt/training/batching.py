@@ -23,7 +23,9 @@ def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:
     """
     u = [np.asarray(as_array(f"inputs[{i}]", x)) for i, x in enumerate(inputs)]
     if not u or not all(x.ndim for x in u):
-        raise ValueError("pad takes a list of one or more sequences, each an array with time first.")
+        raise ValueError(
+            "pad takes a list of one or more sequences, each an array with time first."
+        )
     lengths = np.array([len(x) for x in u], np.int32)
     if targets is None:
         return Batch(_stack("inputs", u), None, lengths)

@@ -85,7 +85,9 @@ class Shuffled(Feed):
     def start(self, arrays: Any, step: Array) -> Any:
         if self._per_pass == 1:
             return None
-        order = jax.random.permutation(jax.random.fold_in(arrays[1], step // self._per_pass), self._all)
+        order = jax.random.permutation(
+            jax.random.fold_in(arrays[1], step // self._per_pass), self._all
+        )
         return jnp.resize(order, (self._per_pass, self._rows))
 
     def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
@@ -124,7 +126,9 @@ def _cuts(lengths: Any, steps: int, rows: int) -> list[int]:
 class Stream(Feed):
     """All rows in order, so many steps at a time, with the state carried. Then again."""
 
-    def __init__(self, objective: Objective, params: Params, examples: Examples, chunk: int) -> None:
+    def __init__(
+        self, objective: Objective, params: Params, examples: Examples, chunk: int
+    ) -> None:
         for layer in objective.model.layers:
             if isinstance(layer, Bidirectional | Last):
                 raise ValueError(f"{layer} needs whole sequences, so it cannot train on a stream.")
@@ -145,7 +149,9 @@ class Stream(Feed):
 
     def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
         first = step % self._per_pass * self._chunk
-        part = _over_time(lambda x: lax.dynamic_slice_in_dim(x, first, self._chunk, 1), arrays, True)
+        part = _over_time(
+            lambda x: lax.dynamic_slice_in_dim(x, first, self._chunk, 1), arrays, True
+        )
         lengths = jnp.clip(part.sequences.lengths - first, 0, self._chunk)
         data = part.sequences._replace(lengths=lengths, state=memory)
         return update(part._replace(sequences=data)), None
@@ -208,7 +214,7 @@ class Generated(Feed):
         return is_first(self._examples(0)) and not is_first(self._examples(1))
 
 
-def _over_time(function: Callable[[Any], Any], examples: Examples, has_time: bool) -> Examples:
+def _over_time(function: Callable[[Any], Any], examples: Any, has_time: bool) -> Any:
     """The examples with `function` applied to each array that has a time axis."""
     data, *given = examples
     inputs, resets = jax.tree.map(function, (data.inputs, data.resets))

@@ -1,19 +1,15 @@
 """A whole training job."""
 
 import dataclasses
-import math
 import sys
-import time
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from tqdm import tqdm
 
 from jax_bptt.cells.base import Params
 from jax_bptt.network.batch import Batch, as_array
@@ -21,7 +17,7 @@ from jax_bptt.network.methods import Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Penalty
 from jax_bptt.network.scoring import Loss
-from jax_bptt.network.sharding import Devices, replicate
+from jax_bptt.network.sharding import Devices
 from jax_bptt.training import feeds
 from jax_bptt.training.archive import PathLike
 from jax_bptt.training.description import describe
@@ -92,8 +88,8 @@ def fit(
     chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
     key = jax.random.key(0) if key is None else key
     weights_key, data_key, noise_key = jax.random.split(key, 3)
-    if params is None:
-        params = model.init(weights_key, _count_features(data, data_key))
+    features = _count_features(data, data_key)
+    params = model.init(weights_key, features) if params is None else params
     feed = _feed(chosen, params, data, batch_size, stream, data_key)
     loop = Loop(chosen, feed)
     state = loop.start(params, noise_key)
@@ -163,7 +159,7 @@ def _count_features(data: Any, key: Array) -> int:
 def _feed(
     chosen: Trainer, params: Params, data: Any, rows: int | None, stream: int | None, key: Array
 ) -> feeds.Feed:
-    if callable(data):
+    if not isinstance(data, Batch):
         if rows or stream:
             raise ValueError("batch_size and stream divide a Batch; a function makes its own.")
         return feeds.Generated(chosen.objective, params, data, key)

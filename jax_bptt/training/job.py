@@ -33,11 +33,13 @@ class History(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Attributes:
-    params: the weights that did best on validation, or else the last ones.
-    history: the losses and gradient norms.
-    step: the number of updates that led to `params`.
-    stopped: why training ended.
+    """What `fit` returns.
+
+    Attributes:
+        params: the weights that did best on validation, or else the last ones.
+        history: the losses and gradient norms.
+        step: the number of updates that led to `params`.
+        stopped: why training ended.
     """
 
     params: Params
@@ -126,7 +128,9 @@ class Job:
 
             step, began = self.now.step, time.monotonic()
             pause = self.judge.every - step % self.judge.every if self.judge else steps
-            state, records = self.loop.advance(self.now.state, step, min(count, pause, steps - step))
+            state, records = self.loop.advance(
+                self.now.state, step, min(count, pause, steps - step)
+            )
             self.now = self.now.after(state, records)
             rate = len(records) / max(time.monotonic() - began, 1e-6)
             count = math.ceil(rate * _DISPATCH_SECONDS) if jax.process_count() == 1 else 16

@@ -106,7 +106,9 @@ class LevenbergMarquardt(Trainer):
         reason = jnp.where(finite & ~better, 2, slow_steps >= _PATIENCE).astype(jnp.int32)
         strength = jnp.where(better, jnp.maximum(new_strength, 1e-20), strength)
         params = from_vector(jnp.where(better, new, w), params)
-        state = TrainState(params, Damping(strength, metric, decay, slow_steps, reason), key, step + 1)
+        state = TrainState(
+            params, Damping(strength, metric, decay, slow_steps, reason), key, step + 1
+        )
         return state, Info(loss, grad_norm, finite, found.state)
 
 
@@ -139,5 +141,7 @@ def levenberg_marquardt(
         (True, 'converged')
     """
     if not all(np.all(np.asarray(x) >= 0) for x in jax.tree.leaves((weight_decay, tolerance))):
-        raise ValueError(f"weight_decay and tolerance must not be negative: {weight_decay}, {tolerance}.")
+        raise ValueError(
+            f"weight_decay and tolerance must not be negative: {weight_decay}, {tolerance}."
+        )
     return LevenbergMarquardt(model, weight_decay, tolerance)

@@ -17,12 +17,14 @@ MOST_FAILURES = 10
 
 
 class LoopState(NamedTuple):
-    """Attributes:
-    train: the trainer's state.
-    memory: the feed's.
-    good: the last weights that gave a finite loss and update.
-    failures: the steps in a row that did not.
-    skipped: all the steps that did not.
+    """All that the compiled loop carries.
+
+    Attributes:
+        train: the trainer's state.
+        memory: the feed's.
+        good: the last weights that gave a finite loss and update.
+        failures: the steps in a row that did not.
+        skipped: all the steps that did not.
     """
 
     train: TrainState

@@ -72,10 +72,14 @@ class OnlineTrainer:
         series = data.inputs, data.resets, targets, weights
 
         def sample(old: OnlineState, k: Array) -> tuple[OnlineState, OnlineInfo]:
-            inputs, resets, *given = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, k, 1, 1), series)
+            inputs, resets, *given = jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, k, 1, 1), series
+            )
             live = k < lengths
             key, draws = (None, None) if old.key is None else jax.random.split(old.key)
-            now = Sequences(inputs, live.astype(jnp.int32), resets, row_keys(draws, len(live)), old.state)
+            now = Sequences(
+                inputs, live.astype(jnp.int32), resets, row_keys(draws, len(live)), old.state
+            )
             new, info = self._update(old._replace(key=key), self._system(old.params, now, given))
             # A sample that is padding, or that is not finite, leaves its row as it was.
             sound = live & jax.vmap(all_finite)((new.state, new.sensitivities))
@@ -106,7 +110,9 @@ class OnlineTrainer:
         )
         count = y[:, 1].sum()
         loss, gradient = (total.sum(0) / jnp.maximum(count, 1) for total in (y[:, 0], J[:, 0]))
-        updates, opt_state = self._optimizer.update(from_vector(gradient, params), old.opt_state, params)
+        updates, opt_state = self._optimizer.update(
+            from_vector(gradient, params), old.opt_state, params
+        )
         new = optax.apply_updates(params, updates), opt_state
         finite = all_finite((loss, gradient, new[0]))
         params, opt_state = select(finite & (count > 0), new, (params, old.opt_state))
@@ -128,7 +134,8 @@ def online_trainer(
         >>> model = jb.Network(jb.GRU(3), jb.Dense(1))
         >>> learner = jb.online_trainer(model, optax.adam(1e-2))
         >>> state = learner.init(model.init(jax.random.key(0), 1))
-        >>> state, info = learner.step(state, jb.Batch(jnp.ones((1, 200, 1)), jnp.ones((1, 200, 1))))
+        >>> ones = jnp.ones((1, 200, 1))
+        >>> state, info = learner.step(state, jb.Batch(ones, ones))
         >>> bool(info.loss[-1] < 1e-4)
         True
     """

@@ -108,7 +108,9 @@ class Directory:
         unlike = [name for name in ours if ours[name] != theirs[name]]
         same = np.allclose(header["opening"], self._header["opening"], 1e-4, 0, equal_nan=True)
         if unlike or not same:
-            what = unlike[0] if unlike else "optimizer, loss, data or model (its first steps differ)"
+            what = (
+                unlike[0] if unlike else "optimizer, loss, data or model (its first steps differ)"
+            )
             raise FileError(
                 f"{self._file.parent} holds a run with a different {what}. "
                 "Use another directory, or delete this one to start again."

@@ -45,7 +45,9 @@ def load(path: PathLike, custom: Custom = ()) -> tuple[Network, Params]:
 def packed(model: Network, params: Params) -> tuple[dict[str, Any], dict[str, Any]]:
     """The header entries and the arrays that stand for a model."""
     if not isinstance(model, Network):
-        raise ValueError(f"Expected a path, a Network and its weights, but the second is {model!r}.")
+        raise ValueError(
+            f"Expected a path, a Network and its weights, but the second is {model!r}."
+        )
     header = {"layers": describe(model), "input_size": input_size_of(model.layers, params)}
     return header, archive.named_leaves("params", params)
 

@@ -10,8 +10,8 @@ import optax
 from jax import Array
 
 from jax_bptt.cells.base import Params, State
-from jax_bptt.network.batch import Batch
 from jax_bptt.losses import squared_error
+from jax_bptt.network.batch import Batch
 from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective, Penalty

@@ -47,7 +47,7 @@ def _cell(module: Any) -> Cell:
     if module.proj_size:
         raise ValueError(f"from_torch does not support proj_size, which is {module.proj_size}.")
     if kind is nn.RNN:
-        activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[module.nonlinearity]
+        activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[str(module.nonlinearity)]
         return Elman(module.hidden_size, activation, module.bias)
     return (GRU if kind is nn.GRU else LSTM)(module.hidden_size, module.bias)
 

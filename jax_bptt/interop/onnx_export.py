@@ -15,7 +15,7 @@ from jax_bptt.training.archive import PathLike, replacing
 
 _OPSET = 17
 _ACTIVATIONS = {jnp.tanh: "Tanh", jax.nn.relu: "Relu", jax.nn.sigmoid: "Sigmoid"}
-# For each of ONNX's gates, ours: it has z, r, n where we have r, z, n, and i, o, f, g for i, f, g, o.
+# Our gates r, z, n and i, f, g, o, in ONNX's order z, r, n and i, o, f, g.
 _OPERATORS = {Elman: ("RNN", [0]), GRU: ("GRU", [1, 0, 2]), LSTM: ("LSTM", [0, 3, 1, 2])}
 
 
@@ -43,13 +43,17 @@ def to_onnx(model: Network, params: Params, path: PathLike | None = None) -> Any
         elif type(layer) is Dense:
             x = graph.dense(layer, weights, x)
         elif type(layer) is not Dropout:
-            raise ValueError(f"to_onnx takes Elman, GRU, LSTM and Dense, not {type(layer).__name__}.")
+            raise ValueError(
+                f"to_onnx takes Elman, GRU, LSTM and Dense, not {type(layer).__name__}."
+            )
     graph.node("Transpose", [x], ["outputs"], perm=[1, 0, 2])
 
     def ports(sequence: str, size: int, state: str) -> list[Any]:
         sizes = {f"{state}_{i}": ["batch", n] for i, n in enumerate(graph.state_sizes)}
         sizes = {sequence: ["batch", "time", size], **sizes}
-        return [helper.make_tensor_value_info(k, onnx.TensorProto.FLOAT, v) for k, v in sizes.items()]
+        return [
+            helper.make_tensor_value_info(k, onnx.TensorProto.FLOAT, v) for k, v in sizes.items()
+        ]
 
     ins = ports("inputs", features, "state")
     outs = ports("outputs", shapes.output_size(model.layers, features), "next_state")
@@ -72,7 +76,9 @@ class _Graph:
         self.constants: list[Any] = []
         self.state_sizes: list[int] = []
 
-    def node(self, kind: str, ins: list[str], outs: list[str] | None = None, **settings: Any) -> str:
+    def node(
+        self, kind: str, ins: list[str], outs: list[str] | None = None, **settings: Any
+    ) -> str:
         from onnx import helper
 
         outs = outs or [f"{kind}_{len(self.nodes)}"]
@@ -100,7 +106,9 @@ class _Graph:
         zeros = np.zeros(n * len(order))
         hidden_bias = np.append(zeros[n:], weights.get("b_hn", zeros[:n]))
         biases = np.hstack([reordered(weights.get("b", zeros)), reordered(hidden_bias)])
-        arrays = [self.constant(a) for a in (reordered(weights["U"]), reordered(weights["W"]), biases)]
+        arrays = [
+            self.constant(a) for a in (reordered(weights["U"]), reordered(weights["W"]), biases)
+        ]
         settings: dict[str, Any] = {"linear_before_reset": 1} if kind == "GRU" else {}
         if kind == "RNN":
             settings["activations"] = [_activation(layer)]
