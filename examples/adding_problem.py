@@ -17,6 +17,7 @@ import jax_bptt as jb
 STEPS, UNITS = 600, 32
 
 
+@functools.partial(jax.jit, static_argnames="count")
 def problems(key, count=32):
     key_values, key_marks = jax.random.split(key)
     values = jax.random.uniform(key_values, (count, STEPS))

@@ -35,6 +35,7 @@ def trials(key, coherence):
     return jb.Batch((evidence + noise) * STIMULUS[:, None], choices, weights=weights)
 
 
+@jax.jit
 def training_trials(key):
     key_coherence, key_noise = jax.random.split(key)
     return trials(key_noise, jax.random.uniform(key_coherence, (64,), minval=-0.5, maxval=0.5))

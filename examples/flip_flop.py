@@ -16,9 +16,10 @@ import jax_bptt as jb
 BITS, STEPS = 3, 100
 
 
-def trials(key, count=32):
+@jax.jit
+def trials(key):
     key_when, key_sign = jax.random.split(key)
-    when = jax.random.bernoulli(key_when, 0.05, (count, STEPS, BITS)).at[:, 0].set(True)
+    when = jax.random.bernoulli(key_when, 0.05, (32, STEPS, BITS)).at[:, 0].set(True)
     pulses = when * jax.random.rademacher(key_sign, when.shape, float)
     latest = jax.lax.cummax(when * jnp.arange(STEPS)[:, None], axis=1)
     return jb.Batch(pulses, jnp.take_along_axis(pulses, latest, 1))

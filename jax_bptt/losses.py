@@ -24,7 +24,7 @@ def cross_entropy(output: Array, target: Array) -> Array:
     Labels may be floats, so that NaN can mark a missing one. A traced label cannot
     be refused; out of range, it makes the loss NaN.
 
-    Example:
+    Examples:
         >>> print(jb.losses.cross_entropy(jnp.zeros(2), 1))
         0.6931472
     """

@@ -28,7 +28,7 @@ def check_cell(cell: Cell, input_size: int = 3, seed: int = 0) -> None:
 
     It also checks that the cell is hashable, and that float32 weights give float32 results.
 
-    Example:
+    Examples:
         >>> jb.testing.check_cell(jb.Elman(4, activation=jax.nn.softplus))
     """
     model, random = Network(cell), np.random.default_rng(seed)

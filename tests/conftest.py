@@ -1,8 +1,6 @@
 import os
 from pathlib import Path
 
-# Most of the suite's time is compilation of tiny programs, which need no optimising.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -10,6 +8,13 @@ import jax
 import pytest
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_configure(config):
+    """The quick tests spend their time compiling tiny programs, which need no optimising."""
+    quick = "1" if config.option.markexpr == "not slow" else "0"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = quick
+    jax.config.update("jax_disable_most_optimizations", quick == "1")
 
 
 @pytest.fixture(autouse=True)

@@ -105,7 +105,7 @@ def test_dales_law_and_the_mask_hold_after_every_update():
 
 
 def test_cells_that_differ_only_in_plain_attributes_are_not_confused():
-    class Scaled(jb.Cell):
+    class Scaled(jb.Elman):
         def __init__(self, gain):
             super().__init__(1)
             self.gain = gain

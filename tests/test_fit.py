@@ -73,6 +73,7 @@ def test_a_stream_is_taken_in_order_with_its_state_carried():
     assert_close(run.history.loss, expected, 1e-5)
 
 
+@jax.jit
 def in_jax(key):
     return jb.Batch(jnp.zeros((1, 2, 1)), jnp.full((1, 2, 1), jax.random.uniform(key)))
 
@@ -125,11 +126,32 @@ def test_a_rare_update_that_is_not_finite_is_left_out_and_reported():
 
 
 def test_nan_in_a_made_batch_is_named_as_the_cause():
-    def sometimes_nan(key):
-        return in_jax(key)._replace(inputs=jnp.full((1, 2, 1), jnp.nan))
+    @jax.jit
+    def mostly_nan(key):
+        batch = in_jax(key)
+        return batch._replace(inputs=jnp.where(batch.targets == first, 0, jnp.nan))
 
-    with pytest.raises(ValueError, match=r"step 0: .*inputs\[0, 0, 0\] is nan"):
-        jb.fit(BLANK, sometimes_nan, STILL, 5)
+    first = in_jax(jax.random.fold_in(jax.random.split(KEY, 3)[1], 0)).targets
+    with pytest.raises(jb.Diverged, match=r"step 1: .*inputs\[0, 0, 0\] is nan"):
+        jb.fit(BLANK, mostly_nan, STILL, 5)
+
+
+def test_no_batch_of_an_iterator_is_dropped(tmp_path):
+    batches = (jb.Batch(np.zeros((1, 1, 1)), np.full((1, 1, 1), k)) for k in range(6))
+    run = jb.fit(BLANK, lambda _: next(batches), STILL, 6, loss=target_itself, directory=tmp_path)
+    assert run.history.loss.tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_optimizers_with_keys_and_accumulation_resume(tmp_path):
+    optimizer = optax.MultiSteps(optax.noisy_sgd(0.1, key=KEY), 2)
+    jb.fit(BLANK, in_jax, optimizer, 3, directory=tmp_path)
+    resumed = jb.fit(BLANK, in_jax, optimizer, 6, directory=tmp_path)
+    assert_same_run(resumed, jb.fit(BLANK, in_jax, optimizer, 6))
+
+
+def test_a_large_float16_loss_is_not_taken_for_divergence():
+    data, params = jb.Batch(np.ones((1, 1, 1)), [[[1000]]]), ({"W": np.zeros((1, 1), "f2")},)
+    assert jb.fit(BLANK, data, STILL, 1, params=params).history[:2] == ([500_000], [1000])
 
 
 def with_nan(batch):

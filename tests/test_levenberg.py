@@ -74,6 +74,14 @@ def test_weight_decay_gives_ridge_regression_from_float32_and_it_says_why_it_sto
     assert run.params[0]["W"].dtype == jnp.float32 and not jax.config.jax_enable_x64
 
 
+def test_converging_on_one_part_of_the_data_does_not_end_a_run():
+    model, ones = jb.Network(jb.Dense(1)), np.ones((1, 2, 1))
+    run = jb.fit(
+        model, jb.Batch(ones, [[[np.nan], [1]]]), jb.levenberg_marquardt(model), 30, stream=1
+    )
+    assert run.stopped == "took all 30 steps" and run.history.loss[-1] < 1e-10
+
+
 def test_it_recovers_a_network_and_never_raises_the_loss():
     model, inputs = jb.Network(jb.Elman(2), jb.Dense(1)), normal(0, 4, 50, 1)
     true = random_params(model, 1, dtype=np.float32)

@@ -89,6 +89,18 @@ def test_an_unstable_cell_does_not_overflow_in_long_padding():
     )
 
 
+def test_an_empty_row_does_not_feed_a_cell_zeros():
+    class Normalising(jb.Elman):
+        def step(self, params, state, inputs):
+            return super().step(params, state, inputs / jnp.linalg.norm(inputs))
+
+    model = jb.Network(Normalising(2))
+    params, batch = random_params(model, 2), random_batch(model, 2, 3, 2, lengths=[2, 0])
+    assert_close(
+        jb.value_and_grad(model, params, batch), reference_value_and_grad(model, params, batch)
+    )
+
+
 def test_missing_target(params):
     inputs, targets = normal(0, 1, 2, 2), np.array([[[0.0, 0], [np.nan, np.nan]]])
     first = jb.value_and_grad(MODEL, params, jb.Batch(inputs[:, :1], targets[:, :1]))

@@ -74,6 +74,28 @@ def products_of_every_layout(scan, w, x0, xs):
     return scan(step, jnp.stack([x0, -x0]), xs)
 
 
+def unused_results_that_are_nan(scan, w, x0, xs):
+    def step(carry, u):
+        x, size = carry
+        return (jnp.tanh(w @ x + u), size + jnp.linalg.norm(x)), jnp.log(x) @ w
+
+    return scan(step, (0 * x0, 0.0), xs)[0][0]
+
+
+def a_clock_that_has_no_derivative(scan, w, x0, xs):
+    def step(carry, u):
+        t = lax.while_loop(lambda t: t > 1, lambda t: t / 2, 3 * carry[1])
+        return (jnp.tanh(t * w @ carry[0] + u), t), 0
+
+    return scan(step, (x0, 0.7), xs)
+
+
+def clipped_gradient_of_a_weight(scan, w, x0, xs):
+    clip = jax.custom_vjp(lambda w: w)
+    clip.defvjp(lambda w: (w, None), lambda _, dw: (dw.clip(-0.1, 0.1),))
+    return scan(lambda x, u: (jnp.tanh(clip(w) @ x + u), x), x0, xs)
+
+
 def complex_state(scan, w, x0, xs):
     z, ys = scan(lambda z, u: ((0.5j * w) @ z + u, abs(z) ** 2), x0 + 1j, xs)
     return z.real, ys
@@ -110,6 +132,8 @@ CASES = {
         for case in [
             *(pytrees_integers_and_keys, no_inputs, no_carry, no_steps, python_scalar_carry),
             *(results_that_are_not_computed, nested_calls_and_loops, products_of_every_layout),
+            *(unused_results_that_are_nan, a_clock_that_has_no_derivative),
+            clipped_gradient_of_a_weight,
             *(complex_state, branch, hardware_keys, clipped_gradient),
         ]
     },
@@ -134,7 +158,7 @@ def test_same_results_and_derivatives_as_lax_scan(name, checkpoint):
     def everything(scan):
         function, at = summary(CASES[name], scan), (W, X0, XS)
         backward = jax.value_and_grad(function, (0, 1, 2), has_aux=True)(*at)
-        if name == "clipped_gradient":
+        if name.startswith("clipped"):
             return backward
         return backward, jax.jvp(lambda *x: function(*x)[0], at, at)
 
@@ -184,6 +208,11 @@ def test_forward_mode_through_a_while_loop():
     assert_close(
         *(jax.jvp(functools.partial(halve, s), (0.7,), (1.0,)) for s in (jb.scan, lax.scan))
     )
+
+
+def test_without_jit_a_step_can_branch_in_python():
+    with jax.disable_jit():
+        assert jb.scan(lambda x, u: (x + u if u > 1 else x, None), 0, jnp.arange(4))[0] == 5
 
 
 def test_side_effects_happen_once_per_step_in_order():

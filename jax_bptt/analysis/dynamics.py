@@ -60,7 +60,7 @@ def fixed_points(
         count: the most starts to use.
         distance: points that are closer than this are the same.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.Elman(1, bias=False))
         >>> params = ({"W": jnp.full((1, 1), 2.0), "U": jnp.zeros((1, 0))},)
         >>> points = jb.analysis.fixed_points(model, params, [])
@@ -119,7 +119,7 @@ def lyapunov_spectrum(
         count: how many of the largest to compute; all by default.
         warmup: the first steps, which do not count; a tenth by default.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.Elman(2, activation=lambda z: z, bias=False))
         >>> params = ({"W": jnp.diag(jnp.exp(jnp.array([-1.0, -0.1]))), "U": jnp.zeros((2, 0))},)
         >>> print(jb.analysis.lyapunov_spectrum(model, params, jnp.zeros((1, 500, 0))).round(3))

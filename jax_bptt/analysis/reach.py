@@ -68,7 +68,7 @@ def gradient_reach(
 ) -> Reach:
     """Score only each row's last step that counts, and follow delta back from it.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False))
         >>> params = ({"W": jnp.full((1, 1), 0.5), "U": jnp.zeros((1, 0))},)
         >>> batch = jb.Batch(jnp.zeros((1, 20, 0)), jnp.ones((1, 20, 1)))

@@ -40,7 +40,7 @@ class Cell(Layer):
     the state is a vector of `size` zeros and is also the output, and the weights
     are those of `affine` for `gates` gates.
 
-    Example:
+    Examples:
         >>> class Minimal(jb.Cell):
         ...     gates = 2
         ...

@@ -10,7 +10,7 @@ from jax.nn import sigmoid
 from jax_bptt.cells.base import Cell, Params, affine
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Elman(Cell):
     """x(k) = f(W x(k-1) + U u(k) + b).
 
@@ -27,14 +27,16 @@ class Elman(Cell):
         return self.activation(affine(params, state, inputs))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class GRU(Cell):
-    """The gated recurrent unit. `W`, `U` and `b` stack the gates r, z and n.
+    """The gated recurrent unit.
 
-    r = sigmoid(W_r h + U_r u + b_r)
-    z = sigmoid(W_z h + U_z u + b_z)
-    n = tanh(r * (W_n h + b_hn) + U_n u + b_n)
-    h' = z * h + (1 - z) * n
+        r = sigmoid(W_r h + U_r u + b_r)
+        z = sigmoid(W_z h + U_z u + b_z)
+        n = tanh(r * (W_n h + b_hn) + U_n u + b_n)
+        h' = z * h + (1 - z) * n
+
+    `W`, `U` and `b` stack the gates r, z and n.
     """
 
     bias: bool = True
@@ -57,7 +59,7 @@ class GRU(Cell):
         return n + sigmoid(z) * (state - n)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class LSTM(Cell):
     """Long short-term memory. The state is (h, c), and the output is h.
 

@@ -13,7 +13,7 @@ from jax import Array
 from jax_bptt.cells.base import Cell, Params, affine
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Leaky(Cell):
     """Euler steps of a continuous-time rate network. The output is the rate.
 
@@ -33,7 +33,7 @@ class Leaky(Cell):
         excitatory: Dale's law. This share of the units, the first ones, only excite
             and the others only inhibit. It holds whatever an optimizer does to `W`.
 
-    Example:
+    Examples:
         >>> cell = jb.Leaky(5, dt=20, tau=100, activation=jax.nn.relu, excitatory=0.8)
         >>> W = cell.effective_weights(cell.init(jax.random.key(0), 2))
         >>> print(jnp.sign(W[0]))

@@ -7,11 +7,11 @@ from jax import Array
 from jax_bptt.cells.base import Cell, Params, State
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class LearnedState(Cell):
     """`cell`, with its initial state among the weights: `{"cell": ..., "state": ...}`.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.LearnedState(jb.GRU(3)))
         >>> model.init(jax.random.key(0), 1)[0]["state"].shape
         (3,)

@@ -10,14 +10,14 @@ from jax import Array
 from jax_bptt.cells.base import Cell, Params, require_count, unit_gain
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class StateSpace(Cell):
     """x(k) = A x(k-1) + B u(k) + c + V tanh(W x(k-1) + U u(k) + b).
 
     `V` starts at zero, so the cell starts linear, and with no `hidden` units it stays so.
     Follow it with `Dense` for the outputs.
 
-    Example:
+    Examples:
         >>> cell = jb.StateSpace(1, hidden=4)
         >>> params = cell.from_linear(jax.random.key(0), A=[[0.5]], B=[[1.0]])
         >>> print(jb.Network(cell).apply((params,), jnp.ones((1, 3, 1)))[0].ravel())

@@ -61,7 +61,7 @@ def check_gradient(
     It runs in float64 whatever JAX's setting is. Pass your own `gradient`, with
     the signature of `classic.gradient`, to check it in place of the reverse scan.
 
-    Example:
+    Examples:
         >>> W, x0, targets = [[0.5, -0.3], [0.8, 0.2]], [1, -1], [[0.5], [0], [-0.5]]
         >>> jb.classic.check_gradient(W, x0, targets, observed=[0]).passed
         True

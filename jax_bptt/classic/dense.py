@@ -22,7 +22,7 @@ def dE_dx(states: ArrayLike, targets: ArrayLike, observed: Nodes) -> Array:
 def dg_dx(W: ArrayLike, x0: ArrayLike, states: ArrayLike, f: Elementwise = jnp.tanh) -> Array:
     """dg/dx, with shape (NK, NK): -I on the block diagonal and D(k) W below it.
 
-    Example:
+    Examples:
         >>> print(jb.classic.dg_dx([[0.5]], [8.0], [[4.0], [2.0]], f=lambda z: z))
         [[-1.   0. ]
          [ 0.5 -1. ]]

@@ -17,7 +17,7 @@ from jax_bptt.classic.terms import Elementwise, Nodes
 def forward(W: ArrayLike, x0: ArrayLike, steps: int, f: Elementwise = jnp.tanh) -> Array:
     """The states x(k) = f(W x(k-1)) for k = 1..steps, with shape (steps, N).
 
-    Example:
+    Examples:
         >>> print(jb.classic.forward([[0.5]], [8.0], 3, f=lambda z: z).ravel())
         [4. 2. 1.]
     """
@@ -52,7 +52,7 @@ def adjoint(
 
         delta(k) = delta(k+1) D(k) W - e(k),    delta(K+1) = 0
 
-    Example:
+    Examples:
         >>> half, same = [[0.5]], lambda z: z
         >>> states = jb.classic.forward(half, [8.0], 3, same)
         >>> print(jb.classic.adjoint(half, [8.0], states, [[4], [2], [0]], [0], same).ravel())
@@ -82,7 +82,7 @@ def train_step(
 ) -> Callable[..., tuple[Array, Any, Array]]:
     """A jitted `step(W, opt_state, x0, targets) -> (W, opt_state, E)`, with E before the update.
 
-    Example:
+    Examples:
         >>> optimizer, W = optax.sgd(0.1), jnp.array([[0.5]])
         >>> step = jb.classic.train_step(optimizer, observed=[0], f=lambda z: z)
         >>> W, _, E = step(W, optimizer.init(W), jnp.ones(1), jnp.zeros((1, 1)))

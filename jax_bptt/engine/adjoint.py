@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
 from jax_bptt.engine.blocks import Series, room
-from jax_bptt.engine.graph import Graph, Values, aval, evaluate, is_continuous, variables
+from jax_bptt.engine.graph import Graph, Values, aval, evaluate, variables
 from jax_bptt.engine.products import multiply
 from jax_bptt.engine.recurrence import Arrays, Recurrence, Saved
 from jax_bptt.engine.sweep import Sweep
@@ -39,25 +39,29 @@ def backward(
     u: Arrays,
     saved: Saved,
     by: Sequence[Var],
-    dx_last: Arrays,
-    dy: dict[int, Array],
-) -> dict[Var, Array]:
-    """dE/dw, dE/dx(0) and dE/du by their variables, from dE/dx(K) and dE/dy.
+    seeds: dict[int, Array],
+) -> Arrays:
+    """dE/dw, dE/dx(0) and dE/du, from dE/dx(K) and dE/dy.
 
     Args:
         recurrence: the step.
         w: the weights.
         u: the inputs.
         saved: what the forward pass saved.
-        by: the weights and inputs to differentiate by.
-        dx_last: dE/dx(K), for the continuous leaves of the state.
-        dy: dE/dy(1..K) by the output's position, where it is not zero.
+        by: the weights, leaves of the state and inputs to differentiate by.
+        seeds: dE/dx(K) and dE/dy(1..K) where they are not zero, by position among the results.
     """
     blocks, plan, options = recurrence.blocks, recurrence.plan, recurrence.options
-    weights = dict(zip(recurrence.weights, w))
+    weights, n = dict(zip(recurrence.weights, w)), len(recurrence.state)
     by_weights, by_inputs = ([v for v in vs if v in by] for vs in (weights, recurrence.inputs))
-    taps = _find_taps(recurrence, by_weights)
-    step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, by_inputs, dy)
+    dy = {i - n: seed for i, seed in seeds.items() if i >= n}
+    # Only what lies between `by` and a seed takes part. The rest would add 0 times NaN.
+    results = [*recurrence.next_state, *recurrence.outputs]
+    active = recurrence.moved_by(by) & recurrence.moving(results[i] for i in seeds)
+    pairs = enumerate(zip(recurrence.state, recurrence.next_state))
+    leaves = [i for i, pair in pairs if not active.isdisjoint(pair)]
+    taps = _find_taps(recurrence, by_weights, active)
+    step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, leaves, by_inputs, dy)
     state_in, inputs_in, dx_in, dy_in = inputs
     saved_out, operands_out, (dx_out, du_out, dz_out) = outputs
     wanted, tree = jax.tree.flatten((operands_out, dz_out, du_out))
@@ -90,22 +94,28 @@ def backward(
         du = [Series(x, first, options.axis).with_block(part) for x, part in zip(du, du_here)]
         return dx, [filled[v] for v in sweep.kept], dw, du
 
-    dw = [ad.zeros_like_aval(aval(v)) for v in by_weights]
+    dw = list(map(_zeros, by_weights))
     du = [room(v, blocks.steps, options.axis) for v in by_inputs]
     scratch = [room(v, blocks.size) for v in sweep.kept]
-    dx0, _, dw, du = blocks.fold(block, (dx_last, scratch, dw, du), reverse=True)
-    state = [v for v in recurrence.state if is_continuous(v)]
-    return dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx0, *du]))
+    dx = [seeds[i] if i in seeds else _zeros(recurrence.state[i]) for i in leaves]
+    dx, _, dw, du = blocks.fold(block, (dx, scratch, dw, du), reverse=True)
+    state = [recurrence.state[i] for i in leaves]
+    gradient = dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx, *du]))
+    return [gradient[v] if v in gradient else _zeros(v) for v in by]
 
 
-def _find_taps(recurrence: Recurrence, by_weights: Sequence[Var]) -> _Taps:
-    weights = set(by_weights)
-    eqns = [e for e in recurrence.graph.eqns if not weights.isdisjoint(variables(e.invars))]
+def _zeros(v: Var) -> Array:
+    return ad.zeros_like_aval(v.aval)
+
+
+def _find_taps(recurrence: Recurrence, by_weights: Sequence[Var], active: set[Var]) -> _Taps:
+    weights, eqns = set(by_weights), recurrence.graph.eqns
+    eqns = [e for e in eqns if weights & {*variables(e.invars)} and active & {*e.outvars}]
     operands = variables(a for e in eqns for a in e.invars)
     return _Taps(
         eqns,
         [v for v in operands if v not in recurrence.weights],
-        [v for e in eqns for v in e.outvars if is_continuous(v)],
+        [v for e in eqns for v in e.outvars if v in active],
     )
 
 
@@ -113,16 +123,17 @@ def _trace_adjoint_step(
     recurrence: Recurrence,
     weights: Values,
     taps: _Taps,
+    leaves: Sequence[int],
     by_inputs: Sequence[Var],
     seeds: dict[int, Array],
 ) -> tuple[Step, Any, Any]:
-    """One step back in time: `jax.vjp` of F by the state, the inputs and the taps.
+    """One step back in time: `jax.vjp` of F by the state's `leaves`, the inputs and the taps.
 
     Its inputs and outputs are also returned in the groups that `adjoint_step` has them in.
     The seed of a total is the same at every step, so it is not among the inputs.
     """
-    state = [v for v in recurrence.state if is_continuous(v)]
-    next_state = [a for a in recurrence.next_state if is_continuous(a)]
+    state = [recurrence.state[i] for i in leaves]
+    next_state = [recurrence.next_state[i] for i in leaves]
     outputs = [recurrence.outputs[i] for i in seeds]
     saved = [*recurrence.next_state, *recurrence.plan.saved]
     wanted, tree = jax.tree.flatten(((next_state, outputs), (saved, taps.operands)))
@@ -141,7 +152,7 @@ def _trace_adjoint_step(
             results = recurrence.graph.run({**known, **varied}, wanted, evaluate_nudged)
             return jax.tree.unflatten(tree, results)
 
-        zeros = [ad.zeros_like_aval(aval(v)) for v in taps.results]
+        zeros = list(map(_zeros, taps.results))
         at = [known[v] for v in state], [known[v] for v in by_inputs], zeros
         _, pull_back, (saved, operands) = jax.vjp(tapped_step, *at, has_aux=True)
         return (

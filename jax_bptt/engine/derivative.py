@@ -12,7 +12,6 @@ from typing import Any
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.interpreters import ad
 
 from jax_bptt.engine.adjoint import backward
 from jax_bptt.engine.graph import is_continuous
@@ -33,8 +32,9 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
     names = [*recurrence.weights, *recurrence.state, *recurrence.inputs]
     arguments, directions = jax.tree.leaves(primals), jax.tree.leaves(tangents)
     moving = [i for i, t in enumerate(directions) if is_continuous(names[i]) and _moves(t)]
-    results = [*recurrence.next_state, *recurrence.outputs]
-    smooth = [i for i, a in enumerate(results) if is_continuous(a)]
+    by, results = [names[i] for i in moving], [*recurrence.next_state, *recurrence.outputs]
+    moved = recurrence.moved_by(by)
+    smooth = [i for i, v in enumerate(results) if v in moved]
     groups, n = jax.tree.structure(primals), len(names)
 
     def plain(*arguments: Any) -> Arrays:
@@ -48,27 +48,26 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
     def adjoint(point: Arrays, cotangents: list[Any]) -> Arrays:
         """Solve from the left, backward in time."""
         (w, _, u), saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
-        state = [v for v in recurrence.state if is_continuous(v)]
-        full = [ad.zeros_like_aval(t) if c is None else c for t, c in zip(types, cotangents)]
-        seeds = zip(smooth[len(state) :], lax.stop_gradient(cotangents[len(state) :]))
-        dy = {i - len(recurrence.state): c for i, c in seeds if c is not None}
-        by = [names[i] for i in moving]
-        gradient = backward(recurrence, w, u, saved, by, lax.stop_gradient(full[: len(state)]), dy)
+        seeds = {i: c for i, c in zip(smooth, cotangents) if c is not None}
+        gradient = backward(recurrence, w, u, saved, by, lax.stop_gradient(seeds))
 
         def plain_gradient(*given: Any) -> Arrays:
-            each = jax.vjp(plain, *given[:n])[1](list(given[n:]))
-            return [each[i] for i in moving]
+            def seeded(*varied: Any) -> Arrays:
+                new = dict(zip(moving, varied))
+                values = plain(*(new.get(i, x) for i, x in enumerate(given[:n])))
+                return [value for i, value in zip(smooth, values) if i in seeds]
 
-        return _as_if(plain_gradient, [*point[:n], *full], [gradient[v] for v in by])
+            return list(jax.vjp(seeded, *(given[i] for i in moving))[1](list(given[n:])))
+
+        return _as_if(plain_gradient, [*point[:n], *seeds.values()], gradient)
 
     x, y, saved = recurrence.forward(*lax.stop_gradient(primals), saving=True)
     values, (point, tree) = [*x, *y], jax.tree.flatten((primals, lax.stop_gradient(saved)))
     types = [jax.typeof(values[i]).to_tangent_aval() for i in smooth]
     changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in moving], types)
     zeros = [zero_from_primal(value, symbolic_zeros=True) for value in values]
-    for i, value, change in zip(
-        smooth, _as_if(plain, arguments, [values[i] for i in smooth]), changes
-    ):
+    tied = _as_if(plain, arguments, [values[i] for i in smooth])
+    for i, value, change in zip(smooth, tied, changes):
         values[i], zeros[i] = value, change
     return values, zeros
 

@@ -1,7 +1,8 @@
 """The forward pass of x(k), y(k) = F(w, x(k-1), u(k))."""
 
+import collections
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -9,7 +10,7 @@ from jax.extend.core import Var
 from jax.interpreters import ad
 
 from jax_bptt.engine.blocks import Blocks, Series, room
-from jax_bptt.engine.graph import Graph
+from jax_bptt.engine.graph import Graph, is_continuous, variables
 from jax_bptt.engine.plan import Options, Plan
 from jax_bptt.engine.sweep import Sweep
 
@@ -44,6 +45,31 @@ class Recurrence:
     @property
     def blocks(self) -> Blocks:
         return Blocks(self.options.steps, self.plan.block)
+
+    def moved_by(self, sources: Iterable[Var]) -> set[Var]:
+        """All that has a derivative by the sources, over any number of steps."""
+        return self._spread(sources, self._edges())
+
+    def moving(self, results: Iterable[Var]) -> set[Var]:
+        """All that the results have a derivative by, over any number of steps."""
+        return self._spread(results, [(to, origin) for origin, to in self._edges()])
+
+    def _edges(self) -> list[tuple[Var, Var]]:
+        eqns = [e for e in self.graph.eqns if e.primitive.name != "stop_gradient"]
+        within = [(a, v) for e in eqns for a in variables(e.invars) for v in e.outvars]
+        edges = [*within, *zip(self.next_state, self.state)]
+        return [edge for edge in edges if all(map(is_continuous, edge))]
+
+    @staticmethod
+    def _spread(start: Iterable[Var], edges: list[tuple[Var, Var]]) -> set[Var]:
+        onward, found, todo = collections.defaultdict(list), set[Var](), list(start)
+        for origin, to in edges:
+            onward[origin].append(to)
+        while todo:
+            if (v := todo.pop()) not in found:
+                found.add(v)
+                todo += onward[v]
+        return found
 
     def inputs_from(self, u: Arrays, first: Any) -> list[Series]:
         return [Series(x, first, self.options.axis) for x in u]

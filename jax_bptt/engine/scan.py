@@ -39,8 +39,9 @@ def scan(
     too, but the weights that `f` closes over get theirs from one product per
     block of steps, and less is saved for the backward pass.
 
-    A step that has side effects, callbacks, a `lax.cond` or `rbg` keys cannot be
-    rescheduled. It runs as it would in `lax.scan`, and `checkpoint=True` still holds.
+    A step that has side effects, callbacks, a `lax.cond`, `rbg` keys or a `custom_vjp` of
+    its weights cannot be rescheduled.
+    It runs as it would in `lax.scan`, and `checkpoint=True` still holds.
 
     Args:
         f: `f(carry, x) -> (carry, y)`.
@@ -52,7 +53,7 @@ def scan(
         checkpoint: `True` keeps memory of order sqrt(steps) and runs the
             forward pass twice. `"auto"` does so once the states get large.
 
-    Example:
+    Examples:
         >>> def total(decay):
         ...     return jb.scan(lambda x, u: (decay * x + u, None), 0.0, jnp.ones(3))[0]
         >>> print(jax.grad(total)(0.5))
@@ -81,6 +82,9 @@ def scan_along(
     """
     check_checkpoint(checkpoint)
     steps = _count_steps(xs, length, axis)
+    if jax.config.values["jax_disable_jit"]:
+        carry, ys = lax.scan(f, init, jax.tree.map(lambda u: jnp.moveaxis(u, axis, 0), xs), steps)
+        return carry, jax.tree.map(lambda y: y.sum(0), ys) if total else ys
     x = jax.tree.map(lambda u: mapped_aval(steps, axis, jax.typeof(u)), xs)
     step, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
     if steps == 0 or not _keeps_its_types(init, shapes, step.out_avals):

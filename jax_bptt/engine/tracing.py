@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_bptt.engine.graph import Graph, aval, walk
+from jax_bptt.engine.graph import Graph, aval, variables, walk
 from jax_bptt.engine.layout import Value, flatten
 
 # Running these for a block of steps at once, or twice, would change what they do or cost.
@@ -38,7 +38,7 @@ def prepare(jaxpr: Jaxpr, closure: Sequence[Any], carried: int = 0, backward: bo
         for x, varies, *_ in flatten(jaxpr, closure, [Value(x, True) for x in inputs], backward):
             # A copy gives a result an equation inside the step, and a variable of its own.
             repeated = len(results) < carried and any(x is y for y in [*inputs, *results])
-            results.append(x if varies and not repeated else jnp.copy(x))
+            results.append(x if varies and not repeated else _copy(x))
         return results
 
     flat = jax.make_jaxpr(flat_step)(*map(aval, jaxpr.invars))
@@ -63,8 +63,26 @@ def is_weight_product(eqn: JaxprEqn, weights: Container[Var]) -> bool:
 
 
 def must_run_stepwise(jaxpr: Jaxpr) -> bool:
-    """Whether a step has side effects, branches, or draws whose bits change under `vmap`."""
-    return bool(jaxpr.effects) or any(
-        eqn.primitive.name in _STEPWISE or any("rbg" in str(aval(a).dtype) for a in eqn.invars)
-        for eqn in walk(jaxpr.eqns)
-    )
+    """Whether a step has side effects, branches, or draws whose bits change under `vmap`.
+
+    So must one with a `custom_vjp` of weights alone: moved out of the loop, its rule
+    would see the sum of the cotangents and not each one.
+    """
+    varying = Graph(jaxpr.eqns).reached(jaxpr.invars)
+
+    def has_rule_for_weights(eqn: JaxprEqn) -> bool:
+        fixed = [v not in varying for v in variables(eqn.invars)]
+        has_rule = [e.primitive.name == "custom_vjp_call" for e in walk([eqn])]
+        return all(fixed) if has_rule[0] else any(has_rule) and any(fixed)
+
+    def is_stepwise(eqn: JaxprEqn) -> bool:
+        has_rbg = any("rbg" in str(aval(a).dtype) for a in eqn.invars)
+        return has_rbg or eqn.primitive.name in _STEPWISE
+
+    stepwise = any(map(is_stepwise, walk(jaxpr.eqns)))
+    return bool(jaxpr.effects) or stepwise or any(map(has_rule_for_weights, jaxpr.eqns))
+
+
+def _copy(x: Any) -> Array:
+    """`jnp.copy` would leave a constant scalar as it is."""
+    return lax.squeeze(lax.broadcast(x, [1]), [0]) if jnp.ndim(x) == 0 else jnp.copy(x)

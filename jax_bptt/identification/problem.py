@@ -27,7 +27,7 @@ MOST_STARTS = 128
 """The longest stretches get an initial state of their own. Any others share one."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Restarting(StateSpace):
     """Stretches end to end. The last input is -1, or the number of a state to start from."""
 

@@ -19,7 +19,7 @@ class Stateless(Layer):
         """One step of one sequence."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Dense(Stateless):
     """y = activation(W u + b) at each step; linear without an activation."""
 
@@ -43,7 +43,7 @@ class Dense(Stateless):
         return z if self.activation is None else self.activation(z)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Embed(Stateless):
     """A learned vector of `size` for each of `count` tokens. It comes first in a network.
 
@@ -70,7 +70,7 @@ class Embed(Stateless):
         return rows.get(mode="fill", wrap_negative_indices=False).ravel()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Dropout(Stateless):
     """In a call with a key, zero each feature with probability `rate` and scale up the rest."""
 
@@ -91,7 +91,7 @@ class Dropout(Stateless):
         return jnp.where(keep, inputs / (1 - self.rate), 0)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Last(Layer):
     """Keep each sequence's last step. From here on, arrays are (batch, features).
 
@@ -103,7 +103,7 @@ class Last(Layer):
         return input_size
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Bidirectional(Layer):
     """Two copies of a cell, one run forward and one backward, with their outputs joined.
 

@@ -28,7 +28,7 @@ class Network:
     Its weights are a tuple with one entry per layer. Its state is a tuple with one
     entry per recurrent layer, whose leaves have the batch as their first axis.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.GRU(8), jb.Dense(1))
         >>> params = model.init(jax.random.key(0), 3)
         >>> outputs, state = model.apply(params, jnp.ones((2, 5, 3)))

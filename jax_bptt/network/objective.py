@@ -121,8 +121,6 @@ class Objective:
         dtype = float_dtype(params)
 
         def score(output: Array, live: Any, given: Any) -> Totals:
-            target, weight = given
-            given = scoring.cast_targets(self.loss, target, dtype), weight
             return Totals(*scoring.score(self.loss, output, live, given), None, None)
 
         def each_step(params: Params, output: Any, states: Any, live: Any, given: Any) -> Totals:
@@ -194,7 +192,7 @@ def value_and_grad(
             of `states` per recurrent layer. Its mean over the steps is added to the loss.
         mesh: a `jax.sharding.Mesh` or a list of devices, to split the batch over.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False))
         >>> params = ({"W": jnp.zeros((1, 1)), "U": jnp.ones((1, 1))},)
         >>> batch = jb.Batch(inputs=[[[1.0], [2.0]]], targets=[[[1.0], [0.0]]])
@@ -248,7 +246,7 @@ def adjoint(
     There is one entry per recurrent layer, shaped like its state, with leaves
     (batch, time, ...). The arguments are those of `value_and_grad`.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False), jb.Last())
         >>> params = ({"W": jnp.full((1, 1), 0.5), "U": jnp.zeros((1, 0))}, {})
         >>> batch = jb.Batch(jnp.zeros((1, 3, 0)), jnp.zeros((1, 1)))

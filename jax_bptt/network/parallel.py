@@ -22,12 +22,13 @@ class Parallel(Method):
     narrow sequences on accelerators, and is slower than `BPTT` on a CPU.
 
     The result is the sequential one to rounding. Where Newton's method does not
-    converge, as in a chaotic network, the batch runs sequentially instead.
+    converge, as in a chaotic network, the batch runs sequentially instead. So does
+    a state that has integers or 16-bit floats, in which convergence cannot be told.
 
     It holds an n by n Jacobian for each step and row, where n is the size of the
     whole state, and refuses more than 2^28 entries in all.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.GRU(4))
         >>> params, inputs = model.init(jax.random.key(0), 1), jnp.ones((1, 100, 1))
         >>> at_once = model.apply(params, inputs, method=jb.Parallel())[0]
@@ -38,7 +39,12 @@ class Parallel(Method):
     def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
         (batch, steps), leaves = system.shape, jax.tree.leaves(start)
         sequential = functools.partial(super()._scan, system, params, start, total)
-        if not (batch and steps and leaves and all(map(is_float, leaves))):
+        if not (
+            batch
+            and steps
+            and leaves
+            and all(is_float(x) and x.dtype.itemsize >= 4 for x in leaves)
+        ):
             return sequential()
         size = sum(x.size for x in leaves) // batch
         if batch * steps * size**2 > MAX_JACOBIAN_ENTRIES:

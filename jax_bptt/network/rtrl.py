@@ -29,7 +29,7 @@ class RTRL(Method):
     It serves `value_and_grad` and the trainers, which know the loss as they go.
     `jax.grad` of `apply` learns it only afterwards, and so uses the adjoint.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.GRU(3), jb.Dense(1))
         >>> params = model.init(jax.random.key(0), 1)
         >>> batch = jb.Batch(jnp.ones((2, 9, 1)), jnp.ones((2, 9, 1)))

@@ -17,14 +17,17 @@ Loss = Callable[[Array, Array], Array]
 
 def score(loss: Loss, output: Array, live: Any, given: tuple[Array, Any]) -> tuple[Array, Array]:
     """One step's weighted loss, and 1 if the step counts."""
-    target, weight, counts = clean(output.dtype, live, *given, whole=_is_whole(loss, output, given))
+    output = output.astype(sum_dtype(output.dtype))
+    target = _cast_targets(loss, given[0], output.dtype)
+    whole = _returns_scalar(loss, len(output), target.shape, target.dtype)
+    target, weight, counts = clean(output.dtype, live, target, given[1], whole)
     value = jnp.asarray(loss(output, target))
     value = jnp.where(counts, value if weight is None else weight * value, 0)
-    return value.astype(sum_dtype(output.dtype)).sum(), counts.any().astype(jnp.int32)
+    return value.astype(output.dtype).sum(), counts.any().astype(jnp.int32)
 
 
 def sum_dtype(dtype: Any) -> Any:
-    """Losses are added up in float32 or better."""
+    """Losses are computed in float32 or better."""
     return jnp.float64 if jnp.dtype(dtype).itemsize > 4 else jnp.float32
 
 
@@ -48,7 +51,7 @@ def clean(
     return jnp.where(counts, target, jnp.zeros_like(target)), weight, counts
 
 
-def cast_targets(loss: Loss, targets: Array, dtype: Any) -> Array:
+def _cast_targets(loss: Loss, targets: Array, dtype: Any) -> Array:
     """Targets in the network's dtype, unless they may be labels."""
     numeric = loss in (squared_error, binary_cross_entropy)
     floating = jnp.issubdtype(targets.dtype, jnp.floating) and loss is not cross_entropy
@@ -120,16 +123,12 @@ def _check_values(
         checks.refuse("targets", d, partly & counts, expected)
 
 
-def _is_whole(loss: Loss, output: Array, given: tuple[Array, Any]) -> bool:
-    return _returns_scalar(loss, len(output), given[0].shape, given[0].dtype)
-
-
 @functools.lru_cache(maxsize=64)
 def _returns_scalar(loss: Loss, size: int, target_shape: tuple[int, ...], dtype: Any) -> bool:
     def value() -> Array:
         output = jnp.zeros(size)
         target = jnp.zeros(target_shape, jax.dtypes.canonicalize_dtype(dtype))
-        return jnp.asarray(loss(output, cast_targets(loss, target, output.dtype)))
+        return jnp.asarray(loss(output, _cast_targets(loss, target, output.dtype)))
 
     shape = jax.eval_shape(value).shape
     if shape not in ((), target_shape):

@@ -66,7 +66,7 @@ class Stack:
     """Cells, stateless layers and at most one `Last`.
 
     Past its length a row does not stand still: it repeats its first input from the
-    initial state. That is always finite and keeps masks off the cell's results, so
+    initial state. That is as finite as its first step, and keeps masks off the cell's results, so
     the adjoint can reuse them. `held` follows the state only while the row is live.
 
     Attributes:
@@ -102,7 +102,9 @@ class Stack:
         return next(found, len(self.layers))
 
     def _filler(self, first: Array, length: Any) -> Array:
-        return jnp.where(length > 0, first, jnp.zeros_like(first))
+        """An empty row has no first input. Ones are safe to divide by; zero is always a token."""
+        harmless = jnp.full_like(first, not _takes_tokens(self.layers))
+        return jnp.where(length > 0, first, harmless)
 
     def _initial(self, params: Params) -> tuple[State, ...]:
         pairs = zip(self.layers, self.select(params))

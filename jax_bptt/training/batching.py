@@ -16,7 +16,7 @@ def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:
         targets: for each sequence, either an array as long as it, or one target for
             the whole of it (for a network with `Last`).
 
-    Example:
+    Examples:
         >>> batch = jb.pad([np.ones((2, 3)), np.ones((5, 3))], [0, 1])
         >>> batch.inputs.shape, batch.targets.shape, batch.lengths.tolist()
         ((2, 5, 3), (2,), [2, 5])
@@ -52,7 +52,7 @@ def windows(inputs: Any, targets: Any, length: int, warmup: int = 0) -> Batch:
         length: the steps that count in each window.
         warmup: the steps before them.
 
-    Example:
+    Examples:
         >>> batch = jb.windows(np.zeros((10, 1)), np.arange(10), length=3, warmup=2)
         >>> batch.targets[1].tolist(), batch.weights[1].tolist(), batch.lengths.tolist()
         ([3, 4, 5, 6, 7], [0.0, 0.0, 1.0, 1.0, 1.0], [5, 5, 4])

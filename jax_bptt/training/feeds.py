@@ -20,6 +20,9 @@ from jax_bptt.network.sharding import replicate
 
 Update = Callable[[Examples], Any]
 
+FIRST_STEPS = 3
+"""A run is known by these steps: a resumed one repeats them, and must get the same."""
+
 
 def checked_for_training(objective: Objective, params: Params, batch: Batch, name: str) -> Examples:
     """`Objective.checked`, and also: all that counts is finite, and something counts."""
@@ -44,10 +47,12 @@ class Feed(abc.ABC):
     Attributes:
         size: the rows times the steps of one batch.
         memory: what a feed hands from step to step, and a checkpoint keeps.
+        is_constant: whether every step gets the same examples.
     """
 
     size: int
     memory: Any = None
+    is_constant = False
 
     @abc.abstractmethod
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
@@ -77,7 +82,7 @@ class Shuffled(Feed):
         self._arrays = replicate(objective.mesh, (examples, key))
         self._has_time = Last() not in objective.model.layers
         self._cuts = [steps] if data.lengths is None else _cuts(data.lengths, steps, self._rows)
-        self.size = self._rows * steps
+        self.size, self.is_constant = self._rows * steps, self._per_pass == 1
 
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
         return self._arrays, count
@@ -157,25 +162,38 @@ class Stream(Feed):
         return update(part._replace(sequences=data)), None
 
 
+class Maker:
+    """A function of a key as a function of the step, called once per step and in order.
+
+    `fit` looks at the first batches more than once, so they are kept.
+    """
+
+    def __init__(self, function: Callable[[Array], Batch], key: Array) -> None:
+        self.function, self.key, self._first = function, key, dict[int, Batch]()
+
+    def __call__(self, step: int) -> Batch:
+        if step in self._first:
+            return self._first[step]
+        batch = self.function(jax.random.fold_in(self.key, step))
+        return self._first.setdefault(step, batch) if step < FIRST_STEPS else batch
+
+
 class Generated(Feed):
     """A fresh batch from a function of a key.
 
-    A pure JAX function runs inside the loop. Any other, one that uses NumPy say, is
-    called before each step.
+    A jitted function runs inside the loop. Any other is called before each step, because
+    nothing can tell whether it reads a file, an iterator or a counter.
     """
 
-    def __init__(
-        self, objective: Objective, params: Params, make: Callable[[Array], Batch], key: Array
-    ) -> None:
-        self._objective, self._params, self._make, self._key = objective, params, make, key
-        first = self._examples(0)
-        self._inside = self._is_pure(first)
+    def __init__(self, objective: Objective, params: Params, maker: Maker) -> None:
+        self._objective, self._params, self._maker = objective, params, maker
+        self._inside, first = isinstance(maker.function, jax.stages.Wrapped), self._examples(0)
         self._steps = first.sequences.inputs.shape[1]
         self.size = len(first.sequences.inputs) * self._steps
 
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
         if self._inside:
-            return replicate(self._objective.mesh, self._key), count
+            return replicate(self._objective.mesh, self._maker.key), count
         examples = self._examples(step)
         steps = examples.sequences.inputs.shape[1]
         if steps != self._steps:
@@ -187,31 +205,19 @@ class Generated(Feed):
     def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
         if not self._inside:
             return update(arrays), None
-        batch = self._make(jax.random.fold_in(arrays, step))
+        batch = self._maker.function(jax.random.fold_in(arrays, step))
         return update(self._objective.checked(self._params, batch)), None
 
     def recheck(self, step: int) -> None:
-        self._examples(step)
+        if self._inside:
+            self._examples(step)
 
     def _examples(self, step: int) -> Examples:
-        batch = self._make(jax.random.fold_in(self._key, step))
+        batch = self._maker(step)
         try:
             return checked_for_training(self._objective, self._params, batch, "batch")
         except ValueError as error:
             raise ValueError(f"In the batch made for step {step}: {error}") from None
-
-    def _is_pure(self, first: Examples) -> bool:
-        """Whether tracing it once gives every batch: it depends on its key, and on nothing else."""
-
-        def is_first(examples: Examples) -> bool:
-            pairs = zip(jax.tree.leaves(first), jax.tree.leaves(examples))
-            return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
-
-        try:
-            jax.eval_shape(self._make, self._key)
-        except (TypeError, IndexError):
-            return False
-        return is_first(self._examples(0)) and not is_first(self._examples(1))
 
 
 def _over_time(function: Callable[[Any], Any], examples: Any, has_time: bool) -> Any:

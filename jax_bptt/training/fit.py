@@ -23,7 +23,7 @@ from jax_bptt.training.archive import PathLike
 from jax_bptt.training.description import describe
 from jax_bptt.training.job import Job, Judge, Run
 from jax_bptt.training.loop import Loop
-from jax_bptt.training.progress import FIRST_STEPS, Directory, Progress, digest
+from jax_bptt.training.progress import Directory, Progress, digest
 from jax_bptt.training.trainer import Trainer, trainer
 
 
@@ -51,7 +51,8 @@ def fit(
 
     Args:
         model: the network.
-        data: a `Batch`, or a function of a key that makes a fresh one.
+        data: a `Batch`, or a function of a key that makes a fresh one. Wrap a JAX
+            function in `jax.jit`, and it runs inside the compiled loop.
         optimizer: an optax optimizer, or a trainer, which brings its own `loss`,
             `method`, `penalty` and `mesh`.
         steps: the number of updates.
@@ -75,7 +76,7 @@ def fit(
     Raises:
         Diverged: after ten steps in a row that are not finite, or if the last one is not.
 
-    Example:
+    Examples:
         >>> inputs = jax.random.normal(jax.random.key(0), (64, 20, 1))
         >>> data = jb.Batch(inputs, 0.1 * inputs.cumsum(1))
         >>> model = jb.Network(jb.GRU(16), jb.Dense(1))
@@ -88,9 +89,10 @@ def fit(
     chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
     key = jax.random.key(0) if key is None else key
     weights_key, data_key, noise_key = jax.random.split(key, 3)
-    features = _count_features(data, data_key)
+    source = feeds.Maker(data, data_key) if callable(data) else data
+    features = _count_features(source(0) if isinstance(source, feeds.Maker) else source)
     params = model.init(weights_key, features) if params is None else params
-    feed = _feed(chosen, params, data, batch_size, stream, data_key)
+    feed = _feed(chosen, params, source, batch_size, stream, data_key)
     loop = Loop(chosen, feed)
     state = loop.start(params, noise_key)
     start = Progress(0, state, (np.zeros((0, 2), np.float32),), (), state.train.params)
@@ -100,7 +102,7 @@ def fit(
     if directory is not None:
         identity = {
             "model": describe(model),
-            "data set": None if callable(data) else digest(_arrays(data)),
+            "data set": digest(_arrays(data)) if isinstance(data, Batch) else None,
             "validation set": validation and [digest(_arrays(validation)), judge and judge.every],
             "key": digest(jax.random.key_data(key)),
             "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
@@ -115,11 +117,11 @@ def fit(
 def _opening(loop: Loop, start: Progress) -> list[float]:
     """The losses and gradient norms of the first steps, and how far they move the weights."""
     now = start
-    for step in range(FIRST_STEPS):
+    for step in range(feeds.FIRST_STEPS):
         now = now.after(*loop.advance(now.state, step, 1))
     moved = optax.tree.norm(optax.tree.sub(now.state.train.params, start.state.train.params))
     records = np.concatenate(now.records).ravel()
-    return [*np.resize(records, 2 * FIRST_STEPS).tolist(), float(moved)]
+    return [*np.resize(records, 2 * feeds.FIRST_STEPS).tolist(), float(moved)]
 
 
 def _arrays(batch: Batch) -> list[Any]:
@@ -145,8 +147,7 @@ def _trainer(model: Network, optimizer: Any, **options: Any) -> Trainer:
     return optimizer
 
 
-def _count_features(data: Any, key: Array) -> int:
-    batch = data(key) if callable(data) else data
+def _count_features(batch: Any) -> int:
     if not isinstance(batch, Batch):
         raise ValueError(
             "data must be a Batch(inputs, targets), or a function of a key that returns one, "
@@ -162,7 +163,7 @@ def _feed(
     if not isinstance(data, Batch):
         if rows or stream:
             raise ValueError("batch_size and stream divide a Batch; a function makes its own.")
-        return feeds.Generated(chosen.objective, params, data, key)
+        return feeds.Generated(chosen.objective, params, data)
     if rows and stream:
         raise ValueError("A stream takes all rows at every step, so it has no batch_size.")
     examples = feeds.checked_for_training(chosen.objective, params, data, "data")

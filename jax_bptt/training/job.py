@@ -118,7 +118,7 @@ class Job:
                 self.now = self.judge.scored(self.now)
             if patience and len(self.now.scores) - 1 - self.now.best_index >= patience:
                 return f"no better validation loss in {patience} tries"
-            if reason := self.loop.trainer.reason(self.now.state.train):
+            if self.feed.is_constant and (reason := self.loop.trainer.reason(self.now.state.train)):
                 return reason
             if self.now.step >= steps or int(self.now.state.failures) >= MOST_FAILURES:
                 return f"took all {steps} steps"

@@ -103,7 +103,8 @@ class LevenbergMarquardt(Trainer):
         better = new_loss < loss
         slow = loss - new_loss <= self._tolerance * loss
         slow_steps = jnp.where(slow & finite, slow_steps + 1, 0)
-        reason = jnp.where(finite & ~better, 2, slow_steps >= _PATIENCE).astype(jnp.int32)
+        reason = jnp.where(finite & ~better, 2, jnp.where(slow_steps >= _PATIENCE, 1, 0))
+        reason = jnp.where(found.totals.count > 0, reason, 0).astype(jnp.int32)
         strength = jnp.where(better, jnp.maximum(new_strength, 1e-20), strength)
         params = from_vector(jnp.where(better, new, w), params)
         state = TrainState(
@@ -122,8 +123,8 @@ def levenberg_marquardt(
     step. Its memory does not grow with the data, except that with `Bidirectional` it holds
     J for one row. It refuses more than 4,000 weights.
 
-    `trainer.reason(train_state)` says why it has converged, or is `None`. `fit` stops
-    then, and gives that as `run.stopped`.
+    `trainer.reason(train_state)` says why it has converged, or is `None`. Given all the
+    data at each step, `fit` stops then, and gives that as `run.stopped`.
 
     Args:
         model: the network.
@@ -132,7 +133,7 @@ def levenberg_marquardt(
         tolerance: it has converged when three steps in a row lower the loss by no more
             than this share.
 
-    Example:
+    Examples:
         >>> inputs = jax.random.normal(jax.random.key(0), (1, 200, 1))
         >>> data = jb.Batch(inputs, jnp.tanh(inputs) / 2)
         >>> model = jb.Network(jb.Elman(1), jb.Dense(1))

@@ -55,7 +55,7 @@ class Loop:
     def _run(self, state: LoopState, arrays: Any, count: Array) -> tuple[LoopState, Array, Array]:
         def goes_on(carry: Any) -> Array:
             state, done, *_ = carry
-            stopped = self.trainer.has_stopped(state.train)
+            stopped = self.trainer.has_stopped(state.train) & self._feed.is_constant
             return (done < count) & (state.failures < MOST_FAILURES) & ~stopped
 
         def step(carry: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jax_bptt.cells.base import Params, State, float_dtype
+from jax_bptt.cells.base import Params, State
 from jax_bptt.engine.flat import from_vector, to_vector
 from jax_bptt.losses import squared_error
 from jax_bptt.network import rtrl, scoring
@@ -91,12 +91,11 @@ class OnlineTrainer:
         return end, info._replace(outputs=jnp.swapaxes(info.outputs, 0, 1))
 
     def _system(self, params: Params, data: Sequences, given: Any) -> System:
-        objective, dtype = self._objective, float_dtype(params)
+        objective = self._objective
 
         def result(params: Params, output: Any, states: Any, live: Any, given: Any) -> Any:
-            target = scoring.cast_targets(objective.loss, given[0], dtype)
-            loss, count = scoring.score(objective.loss, output, live, (target, given[1]))
-            return loss, count.astype(dtype), lax.stop_gradient(output)
+            loss, count = scoring.score(objective.loss, output, live, given)
+            return loss, count.astype(loss.dtype), lax.stop_gradient(output).astype(loss.dtype)
 
         readout = Readout(result, lambda *_: None, given, holds_state=False)
         return unroll(objective.model.layers, params, data, objective.method, readout)
@@ -130,7 +129,7 @@ def online_trainer(
     learning rate must be small. A sample with no target moves the state but not the
     weights. The limits are those of `RTRL`, for all rows together.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.GRU(3), jb.Dense(1))
         >>> learner = jb.online_trainer(model, optax.adam(1e-2))
         >>> state = learner.init(model.init(jax.random.key(0), 1))

@@ -13,9 +13,6 @@ from jax_bptt.training import archive
 from jax_bptt.training.archive import FileError, PathLike
 from jax_bptt.training.loop import LoopState
 
-FIRST_STEPS = 3
-"""A run is known by these steps: a resumed one repeats them, and must get the same."""
-
 
 class Progress(NamedTuple):
     """It is replaced whole and never changed, so Ctrl-C finds it consistent.
@@ -87,18 +84,17 @@ class Directory:
         with archive.explaining_damage(self._file):
             self._require_same_run(header)
             like = _trees(start)
-            found = archive.restore("run", like, arrays)
-            trees = jax.tree.map(lambda x, old: jax.device_put(x, _placement(old)), found, like)
-            train = trees["state"].train._replace(key=start.state.train.key)
+            found = archive.restore("run", jax.tree.map(_as_numbers, like), arrays)
+            trees = jax.tree.map(_put_like, found, like)
             scores = tuple((int(step), float(loss)) for step, loss in arrays["scores"])
-            state, records = trees["state"]._replace(train=train), (arrays["records"],)
+            state, records = trees["state"], (arrays["records"],)
         for leftover in self._file.parent.glob(f".{self._file.name}.*.partial"):
             leftover.unlink(missing_ok=True)
         return Progress(len(records[0]), state, records, scores, trees["best"])
 
     def keep(self, progress: Progress) -> None:
         if jax.process_index() == 0:
-            arrays = archive.named_leaves("run", _trees(progress))
+            arrays = archive.named_leaves("run", jax.tree.map(_as_numbers, _trees(progress)))
             arrays["records"] = np.concatenate(progress.records)
             arrays["scores"] = np.reshape(progress.scores, (-1, 2))
             archive.write(self._file, "checkpoint", self._header, arrays)
@@ -118,10 +114,17 @@ class Directory:
 
 
 def _trees(progress: Progress) -> dict[str, Any]:
-    """The key is left out: it is the caller's, and part of the run's identity."""
-    train = progress.state.train._replace(key=None)
-    return {"state": progress.state._replace(train=train), "best": progress.best}
+    return {"state": progress.state, "best": progress.best}
 
 
-def _placement(x: jax.Array) -> Any:
-    return x.sharding if x.committed else None
+def _is_key(x: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _as_numbers(x: jax.Array) -> jax.Array:
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def _put_like(x: Any, old: jax.Array) -> jax.Array:
+    x = jax.device_put(x, old.sharding if old.committed else None)
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if _is_key(old) else x

@@ -19,7 +19,7 @@ def save(path: PathLike, model: Network, params: Params) -> None:
 
     If writing fails, a file that was there stays whole.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.LSTM(4), jb.Dense(1))
         >>> jb.save("model.npz", model, model.init(jax.random.key(0), 2))
         >>> jb.load("model.npz")[0] == model

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State
+from jax_bptt.cells.base import Params, State, cast_floats
 from jax_bptt.losses import squared_error
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.methods import BPTT, Method
@@ -103,7 +103,7 @@ class _GradientTrainer(Trainer):
             grads, opt_state, params, value=loss, grad=grads, value_fn=value_fn
         )
         new_params = optax.apply_updates(params, updates)
-        grad_norm = optax.tree.norm(grads)
+        grad_norm = optax.tree.norm(cast_floats(grads, loss.dtype))
         finite = all_finite((loss, grad_norm, new_params))
         params, opt_state = select(finite, (new_params, new_opt_state), (params, opt_state))
         return TrainState(params, opt_state, key, step + 1), Info(loss, grad_norm, finite, state)
@@ -115,6 +115,8 @@ def strongly_typed(tree: Any) -> Any:
 
 
 def checked_optimizer(optimizer: Any) -> optax.GradientTransformation:
+    if isinstance(optimizer, optax.MultiSteps):
+        return optimizer.gradient_transformation()
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must be one such as optax.adam(1e-3), not {optimizer!r}.")
     return optimizer
@@ -142,7 +144,7 @@ def trainer(
 
     An update that is not finite never reaches the weights; `info.finite` tells.
 
-    Example:
+    Examples:
         >>> model = jb.Network(jb.GRU(8), jb.Dense(1))
         >>> batch = jb.Batch(jnp.ones((4, 10, 2)), jnp.ones((4, 10, 1)))
         >>> trainer = jb.trainer(model, optax.adam(1e-2))
