@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import plants
 import pytest
 from helpers import assert_close, assert_equal
@@ -46,7 +47,7 @@ def test_the_defaults_serve_many_plants(machine, least):
 def test_a_linear_plant_keeps_the_linear_model():
     u, y = plants.linear(0)
     plant = jb.identify(u, plants.noisy(y))
-    assert plant.is_linear and "linear one is kept" in commands.describe(plant)
+    assert plant.is_linear and "linear model is the best" in commands.describe(plant)
     assert fit_on_fresh_data(plant, plants.linear) > 99
 
 
@@ -72,6 +73,17 @@ def test_one_diverged_start_does_not_spoil_the_rest(monkeypatch):
     monkeypatch.setattr(search.Problem, "refine", spoil_one)
     plant = jb.identify(*plants.spring(0), quick=True)
     assert len(plant.members.noise) == 1 and fit_on_fresh_data(plant, plants.spring) > 95
+
+
+@pytest.mark.slow
+def test_a_stable_plant_under_drift_gets_a_model_that_stays_bounded():
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        u = plants.held(random, 8600, 5, 5) + 1
+        y = plants.run(lambda x, u: 0.9 * x + 0.14 * np.sqrt(u), 1.0, u)
+        noise = random.normal(0, 0.05, 600) + random.normal(0, 0.005, 600).cumsum()
+        plant = jb.identify(u[:600], y[:600] + noise, seed, quick=True)
+        assert abs(plant.simulate(u[600:]) - y[600:])[100:].max() < 1
 
 
 def write(path, header, *columns):
@@ -161,6 +173,14 @@ def test_a_member_that_diverges_is_outvoted(plant):
     assert_close(broken.simulate(u)[100:], plant.simulate(u)[100:], 0.02)
 
 
+def test_the_columns_of_a_frame_are_matched_by_name(plant):
+    u, y = plants.delay(1, 200)
+    frame = pd.DataFrame({"on": y > 0, "y": y, "u": u}).convert_dtypes()
+    assert_equal(plant.simulate(frame, frame), plant.simulate(u, y))
+    with pytest.raises(ValueError, match="inputs only 100"):
+        plant.simulate(u[100:], y)
+
+
 def test_simulate_command(fitted, tmp_path, capsys):
     u, y = plants.spring(1, 100)
     u[90], u[95], y[70:] = 3, np.nan, np.nan
@@ -170,7 +190,8 @@ def test_simulate_command(fitted, tmp_path, capsys):
         main(["simulate", model, data, "--to", str(out), "--plot", str(tmp_path / "sim.png")]) == 0
     )
     said = capsys.readouterr().out
-    assert "rows Force leaves the training range" in said and ", fit 9" in said
+    assert "rows Force leaves the training range" in said
+    assert float(said.partition(", fit ")[2].partition("%")[0]) > 98
     header, *rows = csv.reader(out.read_text().splitlines())
     assert (header, len(rows), rows[95]) == (["'=X $a_$"], 100, [""])
     assert_close(1e6 * np.array(rows[:70], float)[:, 0], y[:70], 0.02)
@@ -189,6 +210,7 @@ def test_simulate_command(fitted, tmp_path, capsys):
         ("fit data.csv --inputs u --outputs y --model ./data.csv", "would overwrite"),
         ("fit data.csv --inputs u --outputs y --model no/plant.npz", "folder that exists"),
         ("fit data.csv --inputs u --outputs y --model plant.npz --plot x.doc", "must end in"),
+        ("fit plant.npz --inputs u --outputs y --model data.csv", "is not a model"),
         ("fit gone.csv --inputs u --outputs y --model plant.npz", "No such file"),
         ("simulate plant.npz data.csv --to link.csv", "would overwrite"),
         ("simulate plant.npz data.csv --to plant.npz", "would overwrite"),
@@ -221,9 +243,10 @@ def test_errors_are_one_line_and_harm_nothing(tmp_path, monkeypatch, capsys, com
         (np.ones((1, 99)), np.ones((1, 99)), r"\(time, columns\)"),
         ([np.ones(99)] * 2, [np.ones(99)], "2 recordings"),
         (np.full(99, np.inf), np.ones(99), r"inputs\[0\] is inf"),
+        (np.ones(99), np.arange(99) // 90, "varies only in the last part"),
         (np.full(99, "1"), np.ones(99), "real numbers"),
         (np.full(99, np.nan), np.ones(99), "0 samples"),
-        (np.where(np.arange(200) % 2, 1, np.nan), np.ones(200), "stretches of four"),
+        (np.where(np.arange(200) % 2, 1, np.nan), np.ones(200), "stretches shorter than 8"),
     ],
 )
 def test_bad_arrays(inputs, outputs, message):

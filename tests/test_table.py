@@ -40,6 +40,10 @@ FORMS = {
     "trailing": CLEAN.replace("\n", ",,\n") + ",,,\n\n \n",
     "text": 'When,Débit,Note,Temp °C\n1/2/24,1.5,"a, ""b""",-20\n,0.25,,1234.5\nx,-3,y,2e-3\n',
     "case and spaces": CLEAN.replace("Débit,Temp °C", " DÉBIT , temp  °c ").replace("5,", "5 , "),
+    "numpy": "# " + CLEAN + "\0\0",
+    "two units rows": CLEAN.replace("C\n", "C\n1,°C\nAvg,Smp\n"),
+    "long note": 'Débit,Temp °C,Note\n1.5,-20,"two\nlines"\n0.25,1234.5,\n-3,2e-3,\n',
+    "summaries": "Débit,Temp °C,n\n" + CLEAN[14:] + "-3,-20,Min\n2,9,Max\n",
     "totals": "Row,Débit,Temp °C\n1,1.5,-20\n2,0.25,1234.5\n3,-3,2e-3\n\nTotal,-1.25,1214.5\n",
 }
 
@@ -62,6 +66,11 @@ def test_missing_values_blank_rows_and_optional_columns(read):
 
 def test_a_first_row_of_nan_is_data_and_not_units(read):
     assert len(read("u,y\nNaN,\n1,2\n", ["u", "y"]).values) == 2
+
+
+def test_a_word_such_as_max_in_the_data_is_not_a_summary_and_old_mac_gaps_stay(read):
+    found = read("u,mode\r1,max\r2,off\r\r3,max\r", ["u"])
+    assert np.nan_to_num(found.values).ravel().tolist() == [1, 2, 0, 3]
 
 
 def test_rows_count_from_zero_and_others_need_not_be_numbers(read):
@@ -87,7 +96,11 @@ def test_the_decimal_mark_comes_from_other_cells_or_the_option(read):
         ("u;y\n0,5;1\n0,7;1\n0.5;1\n", "'0.5' is not a number with a decimal comma"),
         ("u,y\n1,5,2,5\n", "line 2 has more cells"),
         ("u,y,u\n1,2,3\n", "Columns 1 and 3 are both named"),
-        ('u,y\n1,2\n"3,4\n', "cannot be read as CSV"),
+        ('u,y\n1,2\n"3,4\n', "EOF inside string"),
+        ('u,y,n\n1,2,"start\n3,4,\n5,6,"stop\n7,8,\n', "line 2 opens a quote"),
+        ("u,y,n\n999,2,\n1,000,3,\n", "line 3 has more cells"),
+        ("u,y\n1,2,,7\n", "line 2 has more cells"),
+        ("u,y\n" + "1,2\n" * 12 + "12,24\n", "holds the sums.*--rows 0:12"),
         ("u,y\n", "0 data rows"),
         ("", "is empty"),
         (bytes(range(256)) * 9, "not a text file"),

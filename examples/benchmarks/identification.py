@@ -47,7 +47,7 @@ def main():
         plant = jb.identify(*(x[:300] if args.brief else x for x in train), seed, quick=args.brief)
         print(f"Seed {seed}: fitted in {time.perf_counter() - began:.0f} s", end="")
         for name, (u, y) in tests.items():
-            errors[name].append(scale * np.sqrt(np.mean((plant.simulate(u, y) - y)[50:] ** 2)))
+            errors[name].append(scale * np.sqrt(np.mean((plant.simulate(u, y, 50) - y)[50:] ** 2)))
             print(f"; {name} {errors[name][-1]:.3f} {unit}", end="")
         print(flush=True)
     print("Median:", "; ".join(f"{name} {np.median(x):.3f} {unit}" for name, x in errors.items()))

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from jax_bptt.cli import plots
 from jax_bptt.cli.table import Table, as_text_cell, read_table
 from jax_bptt.identification.identify import identify
-from jax_bptt.identification.plant import WARMUP, Plant, Scores
+from jax_bptt.identification.plant import Plant, Scores
 from jax_bptt.identification.recordings import unbroken
 from jax_bptt.training.archive import replacing
 from jax_bptt.training.job import Interrupted
@@ -21,23 +22,25 @@ from jax_bptt.training.job import Interrupted
 
 def fit(options: argparse.Namespace) -> int:
     _check_paths([options.data], options.model, options.plot)
+    if options.model.exists() and options.model.read_bytes()[:2] not in (b"", b"PK"):
+        raise ValueError(f"{options.model} exists and is not a model. Choose another name.")
     table = _read(options, options.inputs, options.outputs)
     (u, y), names = _split(table, len(options.inputs))
     try:
-        plant, status = identify(u, y, options.seed, quick=options.quick), 0
+        frames = (pd.DataFrame(x, columns=list(own)) for x, own in zip((u, y), names))
+        plant, status = identify(next(frames), next(frames), options.seed, quick=options.quick), 0
     except Interrupted as interrupted:
         if interrupted.plant is None:
             raise
         print("Interrupted; this is the best so far.")
         plant, status = interrupted.plant, 130
-    plant = dataclasses.replace(plant, input_names=names[0], output_names=names[1])
     plant.save(options.model)
     print(describe(plant), f"Saved {options.model}", sep="\n")
     if options.plot:
-        simulated = np.full_like(y, np.nan)
+        simulated, warm = np.full_like(y, np.nan), np.zeros(len(y), bool)
         for rows in unbroken(u):
-            simulated[rows] = plant.simulate(u[rows], y[rows])
-        plots.compare(options.plot, table.first_row, names[1], simulated, y, WARMUP)
+            simulated[rows], warm[rows][: plant.warmup] = plant.simulate(u[rows], y[rows]), True
+        plots.compare(options.plot, table.first_row, names[1], simulated, y, warm)
     return status
 
 
@@ -54,9 +57,13 @@ def simulate(options: argparse.Namespace) -> int:
     if not (parts := unbroken(u)):
         raise ValueError("No row has all the inputs.")
 
-    warmup = 0 if np.isnan(y[: max(options.warmup, 0)]).all() else options.warmup
-    simulated = plant.simulate(u, y, options.warmup)
-    print(f"The first {warmup} rows set the initial state." if warmup else "Starting from rest.")
+    warmup = plant.warmup if options.warmup is None else options.warmup
+    simulated, delay = plant.simulate(u, y, warmup), plant.delays.max()
+    if any((~np.isnan(y[:warmup][rows][delay:])).any() for rows in parts):
+        print(f"The first {min(warmup, len(u))} rows set the initial state, and are not scored.")
+    else:
+        warmup, late = 0, f" later than the delay of {delay} rows" if delay else ""
+        print(f"Starting from rest: the warm-up has no measured output{late}.")
     if len(parts) > 1:
         print("After each gap it starts from rest. The rows of a gap get no output.")
     for name, x, least, most in zip(inputs, u.T, *plant.input_range):
@@ -72,7 +79,9 @@ def simulate(options: argparse.Namespace) -> int:
     if options.to:
         _write(options.to, outputs, simulated)
     if options.plot:
-        plots.compare(options.plot, table.first_row, outputs, simulated, y, warmup)
+        plots.compare(
+            options.plot, table.first_row, outputs, simulated, y, np.arange(len(u)) < warmup
+        )
     if not options.to and not options.plot and np.isnan(scores.rmse).all():
         print("There is nothing to score. --to writes the simulation, and --plot draws it.")
     return 0
@@ -84,7 +93,7 @@ def describe(plant: Plant) -> str:
     kind = f"the median of {count} nonlinear models" if count > 1 else "a nonlinear model"
     lines = [f"Kept {kind} of up to {size} states and {hidden} hidden units."]
     if plant.is_linear:
-        lines = [f"No nonlinear model did better, so the linear one is kept. Its order is {size}."]
+        lines = [f"The linear model is the best one found, so it is kept. Its order is {size}."]
     for name, delay, spread in zip(plant.input_names, plant.delays, plant.input_scaling.deviation):
         if not spread:
             lines.append(f"{name} is constant in the training rows, so the model ignores it.")

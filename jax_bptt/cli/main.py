@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from jax_bptt.identification.plant import WARMUP
-
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -71,8 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--model", type=Path, required=True, metavar="FILE", help="where to save it")
     fit.add_argument("--seed", type=int, default=0, help="the same seed gives the same model")
     fit.add_argument("--quick", action="store_true", help="try fewer models")
-    warmup = f"rows whose measured outputs set the initial state (default {WARMUP})"
-    simulate.add_argument("--warmup", type=int, default=WARMUP, metavar="N", help=warmup)
+    warmup = "rows whose measured outputs set the initial state (50, or twice the delay)"
+    simulate.add_argument("--warmup", type=int, metavar="N", help=warmup)
     simulate.add_argument("--to", type=Path, metavar="FILE", help="write the outputs as CSV")
     return parser
 

@@ -22,9 +22,9 @@ def compare(
     names: Sequence[str],
     simulated: np.ndarray,
     measured: np.ndarray,
-    warmup: int,
+    warm: np.ndarray,
 ) -> None:
-    """For each output, both signals, and below them the error."""
+    """For each output, both signals, and below them the error. `warm` marks warm-up rows."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -49,8 +49,9 @@ def compare(
                 below.set_ylabel("simulated\n- measured")
             ax.plot(rows, ours, color="C0", linewidth=0.7, label="simulated")
             ax.set_ylabel(name)
-            if warmup:
-                ax.axvspan(rows[0], rows[:warmup][-1], color="C1", alpha=0.15, label="warm-up")
+            if warm.any():
+                shade = {"color": "C1", "alpha": 0.15, "linewidth": 0, "label": "warm-up"}
+                ax.fill_between(rows, 0, 1, warm, transform=ax.get_xaxis_transform(), **shade)
             ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderpad=0)
         panels[-1].set_xlabel("data row")
         with replacing(path) as file, warnings.catch_warnings():

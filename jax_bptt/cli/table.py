@@ -11,15 +11,14 @@ from typing import NamedTuple
 
 import charset_normalizer
 import numpy as np
-import pandas as pd
 
 from jax_bptt.cli.numbers import ABSENT, is_number, to_numbers
+from jax_bptt.cli.rows import Header, data_cells
 
 MOST_BYTES, MOST_ROWS = 500_000_000, 5_000_000
 _HEADER_WITHIN = 200
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "cp1250", "cp1251"]
-_SUMMARY = re.compile(r'[\s",;]*(grand )?(totals?|sum|summe|gesamt|mean|average)\b', re.IGNORECASE)
 _FORMULA = ("=", "+", "-", "@")
 
 
@@ -39,13 +38,6 @@ class Table(NamedTuple):
     layout: str
 
 
-class _Header(NamedTuple):
-    separator: str
-    cells: list[str]
-    line: int  # Its last, counted from 1.
-    end: int  # Where the text after it starts.
-
-
 def read_table(
     path: Path,
     needed: Sequence[str],
@@ -62,8 +54,11 @@ def read_table(
     found = [place for place in places if place is not None]
     if len(set(found)) < len(found):
         raise ValueError(f"The same column is named twice among {', '.join(map(repr, asked))}.")
-    body, has_summary = _body(text, header)
-    cells, has_units = _data_cells(path, body, header, found)
+    absences = [*ABSENT, *([] if missing is None else [missing.strip().lower()])]
+    try:
+        cells, notes = data_cells(text, header, found, absences)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     first, stop = rows.start or 0, len(cells) if rows.stop is None else rows.stop
     if not first < stop <= len(cells):
         wanted = "" if rows == slice(None) else f", so it has no rows {first}:{stop}"
@@ -79,14 +74,24 @@ def read_table(
     names = tuple(name if i is None else header.cells[i] for name, i in zip(asked, places))
     separator = _SEPARATORS[header.separator] if len(header.cells) > 1 else "one column"
     layout = [separator, f"names on line {header.line}"]
-    layout += ["a units row"] * has_units + ["decimal commas"] * (mark == ",")
-    layout += ["a last row of totals left out"] * has_summary
+    layout += ["decimal commas"] * (mark == ",") + notes
+    if len(values) > 10 and _is_total(values[:, [place is not None for place in places]]):
+        raise ValueError(
+            f"{path}, line {cells.index[stop - 1]} holds the sums of the rows above it. "
+            f"Leave it out with --rows {first}:{stop - 1}."
+        )
     return Table(names, values, first, ", ".join(layout))
 
 
 def as_text_cell(name: str) -> str:
     """The name, such that a spreadsheet will not take it for a formula."""
     return "'" + name if name.lstrip().startswith(_FORMULA) else name
+
+
+def _is_total(values: np.ndarray) -> bool:
+    above, last = values[:-1], values[-1]
+    stands_out = abs(last) > np.nan_to_num(abs(above)).max(0)
+    return np.allclose(np.nansum(above, 0), last, rtol=1e-3, atol=0) and bool(stands_out.any())
 
 
 def _read_text(path: Path, names: Sequence[str]) -> str:
@@ -101,15 +106,16 @@ def _read_text(path: Path, names: Sequence[str]) -> str:
         raise ValueError(f"{path} is not a text file. From a spreadsheet, save it as CSV.")
     # Among numbers there are too few letters to go by, so the names decide between readings.
     text = max(map(str, readings), key=lambda x: sum(_key(n) in _key(x[:50_000]) for n in names))
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
+    return re.sub(r"\r*\n|\r", "\n", text.lstrip("\ufeff"))
 
 
 def _key(name: str) -> str:
     plain = " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+    plain = plain.removeprefix("# ")  # As numpy.savetxt writes a header.
     return plain[1:] if plain.startswith("'") and plain[1:].startswith(_FORMULA) else plain
 
 
-def _candidates(text: str) -> Iterator[_Header]:
+def _candidates(text: str) -> Iterator[Header]:
     """Each of the first lines as a header, with each separator."""
     lines = io.StringIO(text[:4_000_000]).readlines()[: _HEADER_WITHIN + 10]
     for start in range(min(len(lines), _HEADER_WITHIN)):
@@ -122,17 +128,17 @@ def _candidates(text: str) -> Iterator[_Header]:
             except csv.Error:
                 continue
             last = start + reader.line_num
-            yield _Header(separator, cells, last, sum(map(len, lines[:last])))
+            yield Header(separator, cells, last, sum(map(len, lines[:last])))
 
 
-def _find_header(path: Path, text: str, needed: Sequence[str]) -> _Header:
+def _find_header(path: Path, text: str, needed: Sequence[str]) -> Header:
     candidates = list(_candidates(text))
 
-    def absent(header: _Header) -> list[str]:
+    def absent(header: Header) -> list[str]:
         keys = set(map(_key, header.cells))
         return [name for name in needed if _key(name) not in keys]
 
-    def words(header: _Header) -> list[str]:
+    def words(header: Header) -> list[str]:
         return [cell for cell in header.cells if cell and not is_number(cell)]
 
     if matches := [header for header in candidates if not absent(header)]:
@@ -157,61 +163,3 @@ def _place(cells: list[str], name: str) -> int | None:
     if len(places) > 1:
         raise ValueError(f"Columns {places[0] + 1} and {places[1] + 1} are both named {name!r}.")
     return places[0] if places else None
-
-
-def _body(text: str, header: _Header) -> tuple[str, bool]:
-    """The text below the header, without empty last rows; and whether a row of totals went too."""
-
-    def trimmed(body: str) -> str:
-        last = len(body.rstrip(f' \t\n"\x1a{header.separator}'))
-        return body[:last] + body[last:].partition("\n")[0].rstrip("\x1a") if last else ""
-
-    body = trimmed(text[header.end :])
-    above, _, last_row = body.rpartition("\n")
-    has_summary = bool(_SUMMARY.match(last_row)) and not _SUMMARY.match(above.rpartition("\n")[2])
-    return trimmed(above) if has_summary else body, has_summary
-
-
-def _data_cells(
-    path: Path, body: str, header: _Header, places: list[int]
-) -> tuple[pd.DataFrame, bool]:
-    """The data rows as text, by line number and place; and whether a units row was left out."""
-    width = max(i for i, cell in enumerate(header.cells) if cell) + 1
-    separator = header.separator
-    names = separator.join(map(str, range(width + 1)))
-    try:
-        cells = pd.read_csv(
-            io.BytesIO(f"{names}\n{body}".encode()),
-            sep=separator,
-            usecols=[*places, width],
-            index_col=False,
-            dtype=str,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except pd.errors.ParserError as error:
-        raise ValueError(
-            f"{path} cannot be read as CSV below line {header.line}: {error}"
-        ) from None
-    cells = cells.rename(columns=int).apply(lambda column: column.str.strip())
-    cells.index += header.line + 1
-    if len(spilled := cells.index[cells.pop(width).to_numpy() != ""]):
-        raise ValueError(
-            f"{path}, line {spilled[0]} has more cells than the {width} names above it. "
-            "Do the numbers hold the separator?"
-        )
-    cells, has_units = cells.iloc[_blank_lines(body, separator) :], False
-    if len(cells) and _is_units(cells.iloc[0].tolist()):
-        rest = body.split("\n", cells.index[0] - header.line)[-1]
-        cells, has_units = cells.iloc[1 + _blank_lines(rest, separator) :], True
-    return cells, has_units
-
-
-def _blank_lines(text: str, separator: str) -> int:
-    """How many lines at the start hold nothing at all."""
-    return text[: len(text) - len(text.lstrip(f" \n{separator}"))].count("\n")
-
-
-def _is_units(cells: list[str]) -> bool:
-    return not any(map(is_number, cells)) and any(cell.lower() not in ABSENT for cell in cells)

@@ -33,6 +33,7 @@ def identify(
     Args:
         inputs: (time,) or (time, inputs), evenly sampled and in any units; or a list of such
             arrays for several recordings. A NaN is a gap, which splits the recording.
+            The column names of a pandas frame are kept, and matched in later calls.
         outputs: likewise. A NaN is a missing measurement.
         seed: the same seed gives the same model on the same machine.
         quick: try only one nonlinear size, with two starts.
@@ -41,10 +42,13 @@ def identify(
     Raises:
         Interrupted: on Ctrl-C. Its `plant` is the best so far, if there is one.
     """
+    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**31:
+        raise ValueError(f"seed must be a whole number from 0 to {2**31 - 1}, but got {seed!r}.")
     pairs = recordings.paired(inputs, outputs)
     whole = recordings.stretches(pairs)
     parts = recordings.with_held_out(recordings.sampled(whole, SEARCH_SAMPLES)) if whole else []
-    _require_enough(parts, *(x.shape[1] for x in pairs[0]))
+    names = [recordings.names_of(recordings.listed(x)[0]) for x in (inputs, outputs)]
+    _require_enough(parts, pairs[0][0].shape[1], names[1] or range(pairs[0][1].shape[1]))
     u, y, _ = zip(*(part.training for part in parts))
     scalings = Scaling.of(np.concatenate(u)), Scaling.of(np.concatenate(y))
 
@@ -60,6 +64,8 @@ def identify(
             input_range=np.stack([seen.min(0), seen.max(0)]),
             held_out=_scores(search.problem, chosen, scalings[1]),
             linear_held_out=_scores(search.problem, [search.best_linear], scalings[1]),
+            input_names=names[0],
+            output_names=names[1],
             flat=np.ndim(recordings.listed(outputs)[0]) == 1,
         )
 
@@ -78,28 +84,38 @@ def identify(
             raise Interrupted("this exception's .plant is the best so far", plant=best) from None
 
 
-def _require_enough(parts: Sequence[Stretch], inputs: int, outputs: int) -> None:
-    if inputs > MOST_INPUTS or outputs > MOST_OUTPUTS:
+def _require_enough(parts: Sequence[Stretch], inputs: int, outputs: Sequence[Any]) -> None:
+    if inputs > MOST_INPUTS or len(outputs) > MOST_OUTPUTS:
         raise ValueError(
             f"identify takes up to {MOST_INPUTS} inputs and {MOST_OUTPUTS} outputs, but got "
-            f"{inputs} and {outputs}. Arrays are (time, columns)."
+            f"{inputs} and {len(outputs)}. Arrays are (time, columns)."
         )
-    for column in range(outputs):
-        known = [~np.isnan(part.y[:, column]) for part in parts]
-        total, training = (
-            sum(map(sum, known)),
-            sum(x[: p.split].sum() for x, p in zip(known, parts)),
-        )
-        if total < LEAST_SAMPLES:
+    lengths = [len(part.u) for part in parts]
+    if 2 * sum(n for n in lengths if n < 8) > sum(lengths) >= LEAST_SAMPLES:
+        raise ValueError("Gaps in the inputs leave most samples in stretches shorter than 8.")
+    for column, name in enumerate(outputs):
+        everything = _measured([part.y[:, column] for part in parts])
+        training = _measured([part.y[: part.split, column] for part in parts])
+        if len(everything) < LEAST_SAMPLES:
             raise ValueError(
-                f"Output {column} has {total} samples with all inputs present, "
+                f"Output {name!r} has {len(everything)} samples with all inputs present, "
                 f"but at least {LEAST_SAMPLES} are needed."
             )
-        if not 0.05 * total <= training <= 0.98 * total:
+        if not 0.05 <= len(training) / len(everything) <= 0.98:
             raise ValueError(
-                f"Output {column} has {training} samples to fit, {total - training} to hold out. "
-                "Its samples must be spread over the recording, in stretches of four or more."
+                f"Output {name!r} has {len(training)} of its {len(everything)} samples in the part "
+                "that is not held out. Use only the rows over which it was measured."
             )
+        if Scaling.of(everything).deviation and not Scaling.of(training).deviation:
+            raise ValueError(
+                f"Output {name!r} varies only in the last part, which is held out. "
+                "Leave out the rows before it starts to move."
+            )
+
+
+def _measured(columns: list[np.ndarray]) -> np.ndarray:
+    values = np.concatenate([[], *columns])
+    return values[~np.isnan(values)]
 
 
 def _scores(problem: Problem, members: Sequence[Candidate], scaling: Scaling) -> Scores:

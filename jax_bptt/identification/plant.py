@@ -12,7 +12,7 @@ from jax import Array
 
 from jax_bptt.analysis.least_squares import least_squares
 from jax_bptt.cells.base import Params
-from jax_bptt.identification.recordings import Scaling, columns, shifted, unbroken
+from jax_bptt.identification.recordings import Scaling, by_names, columns, shifted, unbroken
 from jax_bptt.network import shapes
 from jax_bptt.network.model import Network
 from jax_bptt.training import archive
@@ -20,6 +20,7 @@ from jax_bptt.training.archive import PathLike
 from jax_bptt.training.description import describe, rebuild
 
 WARMUP = 50
+_FAR, _LOST = 100, 1e4  # In standard deviations of the recorded outputs.
 
 
 class Scores(NamedTuple):
@@ -32,6 +33,8 @@ class Scores(NamedTuple):
     def of(simulated: np.ndarray, measured: np.ndarray) -> "Scores":
         """Over the rows that have both. Without any, or any variation, a score is NaN."""
         measured = np.ma.masked_where(np.isnan(simulated), np.ma.masked_invalid(measured))
+        if not measured.count():
+            return Scores(*np.full((2, measured.shape[1]), np.nan))
         rmse = np.ma.sqrt(((simulated - measured) ** 2).mean(0))
         return Scores(
             *(np.ma.filled(x, np.nan) for x in (rmse, 100 * (1 - rmse / measured.std(0))))
@@ -93,19 +96,24 @@ class Plant:
     def is_linear(self) -> bool:
         return not self.members.params[0]["V"].size
 
-    def simulate(self, inputs: Any, outputs: Any = None, warmup: int = WARMUP) -> np.ndarray:
+    @property
+    def warmup(self) -> int:
+        """The default warm-up: 50 samples, or twice the longest delay if that is more."""
+        return max(WARMUP, 2 * int(self.delays.max()))
+
+    def simulate(self, inputs: Any, outputs: Any = None, warmup: int | None = None) -> np.ndarray:
         """The outputs for every sample of `inputs`, which is (time, inputs).
 
         The first `warmup` rows of the measured `outputs` set the initial state, and
         later ones are never read. Without any, it starts from rest. Rows with a missing
         input give NaN, and after them it starts from rest again.
         """
-        u, y = self._scaled(inputs, outputs, warmup)
+        u, y = self._scaled(inputs, outputs, self.warmup if warmup is None else warmup)
         result, parts = np.full((len(u), len(self.output_scaling.mean)), np.nan), unbroken(u)
         for rows in parts:
             result[rows] = self._from_start(u[rows], y[rows])[0]
-        if lost := [k for rows in parts for k in np.flatnonzero(np.isnan(result[rows]).any(1))[:1]]:
-            warnings.warn(f"The simulation diverges after {lost[0]} samples.", stacklevel=2)
+        if (lost := ~(abs(result) < _LOST).all(1) & ~np.isnan(u).any(1)).any():
+            warnings.warn(f"The simulation diverges at sample {lost.argmax()}.", stacklevel=2)
         result = self.output_scaling.from_unit(result)
         return result[:, 0] if self.flat else result
 
@@ -152,9 +160,13 @@ class Plant:
     def _scaled(self, inputs: Any, outputs: Any, warmup: int) -> tuple[np.ndarray, np.ndarray]:
         if warmup < 0:
             raise ValueError(f"warmup must be zero or more, but got {warmup}.")
-        u, count = columns("inputs", inputs, len(self.delays)), len(self.output_scaling.mean)
-        y = np.zeros((0, count)) if outputs is None else columns("outputs", outputs[:warmup], count)
-        return self.input_scaling.to_unit(u), self.output_scaling.to_unit(y[: len(u)])
+        u = columns("inputs", by_names(inputs, self.input_names), len(self.delays))
+        y = np.zeros((0, len(self.output_scaling.mean)))
+        if outputs is not None:
+            if len(outputs) > len(u):
+                raise ValueError(f"outputs has {len(outputs)} samples, but inputs only {len(u)}.")
+            y = columns("outputs", by_names(outputs, self.output_names)[:warmup], y.shape[1])
+        return self.input_scaling.to_unit(u), self.output_scaling.to_unit(y)
 
     def _sample(self, inputs: Any) -> np.ndarray:
         u = self._scaled(np.reshape(inputs, (1, -1)), None, 0)[0]
@@ -164,10 +176,8 @@ class Plant:
 
     def _from_start(self, u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, Array]:
         """One unbroken stretch. Outputs that depend on inputs from before it are not used."""
-        u, y = (
-            shifted(u, self.delays),
-            np.where(np.arange(len(y))[:, None] < self.delays.max(), np.nan, y),
-        )
+        y = np.where(np.arange(len(y))[:, None] < self.delays.max(), np.nan, y)
+        u = shifted(u, self.delays)
         states = _at_rest(self.model, self.members, u[0])
         if not np.isnan(y).all():
             states = _fitting(self.model, self.members, states, u[: len(y)], y)
@@ -202,7 +212,10 @@ def _run(
         return y[0], x[0]
 
     y, states = jax.vmap(member)(params, states)
-    return jnp.nanmedian(jnp.where(jnp.isfinite(y), y, jnp.nan), 0), states
+    # A member that has run off has no vote, unless all have.
+    near = abs(y) < _FAR
+    votes = jnp.where(near.any(0, keepdims=True), near, jnp.isfinite(y))
+    return jnp.nanmedian(jnp.where(votes, y, jnp.nan), 0), states
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -25,6 +25,7 @@ from jax_bptt.training.levenberg import LevenbergMarquardt
 
 MOST_STARTS = 128
 """The longest stretches get an initial state of their own. Any others share one."""
+_PROBE_STEPS = 2**15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,12 +51,20 @@ class Candidate(NamedTuple):
         speeds: how much each state changes in a step. It sets the natural size of its weights.
         decay: the weight decay that it was fitted with.
         error: the root mean square error on the held-out samples, in scaled units.
+        risk: 1 if it stays near the recorded range in a long simulation; 3 if it drifts as an
+            integrator would; infinite if it runs away.
     """
 
     params: Params
     speeds: np.ndarray
     decay: float = 0.0
     error: float = math.inf
+    risk: float = math.inf
+
+    @property
+    def cost(self) -> float:
+        """What candidates are ranked by."""
+        return self.error * self.risk if self.risk < math.inf else math.inf
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -83,6 +92,14 @@ class Problem:
         self._inputs = jnp.asarray(u[None], jnp.float32)
         inputs, targets = (jnp.asarray(x[None, ~self.held_out], jnp.float32) for x in (u, self.y))
         self._examples = Examples(Sequences(inputs), targets, None)
+        self._probe = _probe(u[~self.held_out, :-1])
+
+    def risk(self, params: Params) -> float:
+        """Held-out data are too short to show a slow or a rare instability; the probe is not."""
+        outputs = np.asarray(_network(params).apply(params, self._probe)[0])
+        size = abs(outputs).max() / max(np.nanmax(abs(self.y[~self.held_out])), 1)
+        drift = max(_PROBE_STEPS / (~self.held_out).sum(), 2)
+        return 1 if size <= 5 else 3 if size <= 5 * drift else math.inf
 
     def simulate(self, params: Params) -> np.ndarray:
         """The outputs. Held-out samples follow on from training ones, with no measured output."""
@@ -113,10 +130,16 @@ class Problem:
     def refine(self, start: Candidate, decays: Sequence[float], steps: int) -> Candidate:
         """Up to `steps` steps at each weight decay in turn, while that helps on held-out data.
 
-        The result is the best on held-out data along the way, or the last if there are none.
+        The result is the best on held-out data along the way. If there are none, it is the
+        last, unless that is riskier than the start.
         """
+
+        def judged(params: Params, decay: float) -> Candidate:
+            error = self.error(self.simulate(params)) if checks else start.error
+            return Candidate(params, start.speeds, decay, error, self.risk(params))
+
         trainer, checks = _trainer(_network(start.params)), self.held_out.any()
-        best = start._replace(error=self.error(self.simulate(start.params))) if checks else start
+        best = judged(start.params, start.decay)
         state, (metric, penalised), idle = trainer.init(start.params), _scales(start), 0
         fresh, before = state.opt_state._replace(metric=metric), math.inf
         for decay in decays:
@@ -130,15 +153,24 @@ class Problem:
                 state, info = trainer.compiled_update(state, self._examples)
                 if not info.finite or trainer.reason(state):
                     break
-            error = self.error(self.simulate(state.params)) if checks else best.error
-            if error < best.error or not checks:
-                best = Candidate(state.params, start.speeds, decay, error)
+            new = judged(state.params, decay)
+            if new.cost < best.cost or (not checks and new.risk <= best.risk):
+                best = new
             # Under a strong decay the model stays linear, which is no reason to give up.
-            helped = error < 0.97 * before or not best.decay
-            idle, before = (0 if helped else idle + 1), min(before, error)
+            helped = new.error < 0.97 * before or not best.decay
+            idle, before = (0 if helped else idle + 1), min(before, new.error)
             if idle == 2:
                 break
         return best
+
+
+def _probe(u: np.ndarray) -> Array:
+    """A long input, of pieces of the recorded one in random order, that grows by a tenth."""
+    size = min(max(len(u) // 4, 1), 2000)
+    firsts = np.random.default_rng(0).integers(len(u) - size + 1, size=_PROBE_STEPS // size + 1)
+    pieces = u[(firsts[:, None] + np.arange(size)).ravel()[:_PROBE_STEPS]]
+    pieces = pieces * np.linspace(1, 1.1, _PROBE_STEPS)[:, None]
+    return jnp.asarray(np.pad(pieces, [(0, 0), (0, 1)], constant_values=-1)[None], jnp.float32)
 
 
 def _network(params: Params) -> Network:

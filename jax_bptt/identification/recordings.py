@@ -54,6 +54,8 @@ def shifted(x: np.ndarray, delays: Any) -> np.ndarray:
 def columns(name: str, x: Any, count: int | None = None) -> np.ndarray:
     """One recording as float64 (time, columns)."""
     try:
+        if hasattr(x, "iloc"):  # From pandas, with columns of any numeric dtypes.
+            x = x.to_numpy(float, na_value=np.nan)
         x = np.ma.filled(np.ma.asarray(x).astype(float, casting="same_kind"), np.nan)
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -67,6 +69,17 @@ def columns(name: str, x: Any, count: int | None = None) -> np.ndarray:
     return table
 
 
+def names_of(x: Any) -> tuple[str, ...]:
+    """The column names of a pandas frame or series, if they are all text."""
+    names: Any = tuple(x.columns) if hasattr(x, "columns") else (getattr(x, "name", None),)
+    return names if all(isinstance(name, str) for name in names) else ()
+
+
+def by_names(x: Any, names: Sequence[str]) -> Any:
+    """A frame that has columns of these names, as those columns in this order."""
+    return x[list(names)] if names and hasattr(x, "columns") and {*names} <= {*x.columns} else x
+
+
 def listed(x: Any) -> list[Any]:
     """Several recordings are a list of arrays, or one array (recordings, time, columns)."""
     if isinstance(x, list | tuple):
@@ -78,6 +91,7 @@ def paired(inputs: Any, outputs: Any) -> list[tuple[np.ndarray, np.ndarray]]:
     us, ys = listed(inputs), listed(outputs)
     if len(us) != len(ys):
         raise ValueError(f"There are {len(us)} recordings of inputs, but {len(ys)} of outputs.")
+    us, ys = ([by_names(x, names_of(xs[0])) for x in xs] for xs in (us, ys))
     widths = columns("inputs", us[0]).shape[1], columns("outputs", ys[0]).shape[1]
     if not all(widths):
         raise ValueError("There must be at least one input and one output.")

@@ -50,7 +50,7 @@ class Search:
         if delays.any() and kept > 0.7:
             problem, linear = Problem(parts, self._stop), dict[int, Candidate]()
             self._grow_linear(problem, linear, quick)
-            if _least(linear.values()).error < 0.85 * self.best_linear.error:
+            if _least(linear.values()).cost < 0.85 * self.best_linear.cost:
                 self.delays, self.problem, self.linear = delays, problem, linear
 
     def fit_nonlinear(self, starts: int, quick: bool) -> None:
@@ -58,8 +58,8 @@ class Search:
         if self.best_linear.error < _ROUNDING:
             return
         self._bar.set_description("nonlinear models")
-        limit, outputs = 1.1 * self.best_linear.error, self.problem.y.shape[1]
-        base = min(n for n, candidate in self.linear.items() if candidate.error <= limit)
+        limit, outputs = 1.1 * self.best_linear.cost, self.problem.y.shape[1]
+        base = min(n for n, candidate in self.linear.items() if candidate.cost <= limit)
         # A linear model that explains little, as of a rectifier, says nothing about the order.
         size, hidden = base + 2 * (self.best_linear.error > 0.7), 4 + 4 * outputs
         self._start(base, size + outputs, hidden, starts)
@@ -81,12 +81,14 @@ class Search:
 
         More members are safer on new data, so a larger ensemble is worth a little error.
         """
-        ranked = sorted(self.nonlinear, key=lambda candidate: candidate.error)
+        ranked = sorted(self.nonlinear, key=lambda candidate: candidate.cost)
+        ranked = [c for c in ranked if c.risk <= ranked[0].risk and c.risk < np.inf]
         outputs = [self.problem.simulate(candidate.params) for candidate in ranked]
         errors = {
             n: self.problem.error(np.median(outputs[:n], 0)) for n in range(1, len(ranked) + 1)
         }
-        limit = min(1.3 * min(errors.values(), default=0), 0.98 * self.best_linear.error)
+        risk = ranked[0].risk if ranked else 1
+        limit = min(1.3 * min(errors.values(), default=0), 0.98 * self.best_linear.cost / risk)
         count = max((n for n, error in errors.items() if error < limit), default=0)
         return ranked[:count] or [self.best_linear]
 
@@ -176,7 +178,7 @@ def _numpy_random(key: Array) -> np.random.Generator:
 
 
 def _least(candidates: Any) -> Candidate:
-    return min(candidates, key=lambda candidate: candidate.error)
+    return min(candidates, key=lambda candidate: candidate.cost)
 
 
 def _with_linear(candidate: Candidate, linear: Linear) -> Any:

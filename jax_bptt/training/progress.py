@@ -118,7 +118,7 @@ def _trees(progress: Progress) -> dict[str, Any]:
 
 
 def _is_key(x: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _as_numbers(x: jax.Array) -> jax.Array:
