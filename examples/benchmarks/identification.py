@@ -39,12 +39,14 @@ def main():
     parser.add_argument("record", choices=records)
     parser.add_argument("data", help="its CSV file")
     parser.add_argument("--brief", action="store_true", help="one quick fit to 300 samples")
+    parser.add_argument("--repeat", type=int, default=1, help="fit so many copies, for timing")
     args = parser.parse_args()
     train, tests, (scale, unit), seeds = records[args.record](pd.read_csv(args.data))
     errors = {name: [] for name in tests}
     for seed in range(1 if args.brief else seeds):
         began = time.perf_counter()
-        plant = jb.identify(*(x[:300] if args.brief else x for x in train), seed, quick=args.brief)
+        copies = ([x[:300] if args.brief else x] * args.repeat for x in train)
+        plant = jb.identify(*copies, seed, quick=args.brief)
         print(f"Seed {seed}: fitted in {time.perf_counter() - began:.0f} s", end="")
         for name, (u, y) in tests.items():
             errors[name].append(scale * np.sqrt(np.mean((plant.simulate(u, y, 50) - y)[50:] ** 2)))

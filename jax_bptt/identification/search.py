@@ -50,7 +50,9 @@ class Search:
         if delays.any() and kept > 0.7:
             problem, linear = Problem(parts, self._stop), dict[int, Candidate]()
             self._grow_linear(problem, linear, quick)
-            if _least(linear.values()).cost < 0.85 * self.best_linear.cost:
+            # Many states can mimic a delay, so doing as well with half as many counts too.
+            simpler = 2 * _enough(linear) <= _enough(self.linear)
+            if _least(linear.values()).cost < (1.05 if simpler else 0.85) * self.best_linear.cost:
                 self.delays, self.problem, self.linear = delays, problem, linear
 
     def fit_nonlinear(self, starts: int, quick: bool) -> None:
@@ -58,8 +60,7 @@ class Search:
         if self.best_linear.error < _ROUNDING:
             return
         self._bar.set_description("nonlinear models")
-        limit, outputs = 1.1 * self.best_linear.cost, self.problem.y.shape[1]
-        base = min(n for n, candidate in self.linear.items() if candidate.cost <= limit)
+        base, outputs = _enough(self.linear), self.problem.y.shape[1]
         # A linear model that explains little, as of a rectifier, says nothing about the order.
         size, hidden = base + 2 * (self.best_linear.error > 0.7), 4 + 4 * outputs
         self._start(base, size + outputs, hidden, starts)
@@ -179,6 +180,12 @@ def _numpy_random(key: Array) -> np.random.Generator:
 
 def _least(candidates: Any) -> Candidate:
     return min(candidates, key=lambda candidate: candidate.cost)
+
+
+def _enough(linear: dict[int, Candidate]) -> int:
+    """The lowest order that comes within a tenth of the best."""
+    limit = 1.1 * _least(linear.values()).cost
+    return min(size for size, candidate in linear.items() if candidate.cost <= limit)
 
 
 def _with_linear(candidate: Candidate, linear: Linear) -> Any:
