@@ -85,8 +85,7 @@ def main():
     length = test.lengths[0]
     chances = jax.nn.sigmoid(model.apply(run.params, test.inputs[:1, :length])[0][0])
     image = roll.imshow(chances.T, origin="lower", aspect="auto", cmap="Blues", vmin=0, vmax=1)
-    roll.plot(*np.nonzero(test.targets[0, :length]), ".", color="crimson", markersize=2.5)
-    roll.set(xlabel="step", ylabel="piano key", ylim=(15, 65), title="A test piece (dots)")
+    roll.set(xlabel="step", ylabel="piano key", ylim=(30, 80), title="Predictions for a test piece")
     roll.figure.colorbar(image, label="predicted probability")
     common.save_picture(args.picture)
 
