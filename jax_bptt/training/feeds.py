@@ -58,13 +58,9 @@ class Feed(abc.ABC):
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
         """The data for the loop, and how many of the next `count` steps they serve."""
 
-    def start(self, arrays: Any, step: Array) -> Any:
-        """What `feed` keeps between steps and can rebuild from the step number."""
-        return None
-
     @abc.abstractmethod
-    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
-        """`update(examples)` for this step, and the next cache."""
+    def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
+        """`update(examples)` for this step."""
 
     def recheck(self, step: int) -> None:
         """Raise a `ValueError` if this step's examples are to blame for a loss of NaN."""
@@ -79,37 +75,39 @@ class Shuffled(Feed):
         self._all, steps = data.inputs.shape[:2]
         self._rows = min(rows, self._all)
         self._per_pass = -(-self._all // self._rows)
-        self._arrays = replicate(objective.mesh, (examples, key))
+        self._examples = replicate(objective.mesh, examples)
+        self._seed = np.asarray(jax.random.key_data(key)).tolist()
         self._has_time = Last() not in objective.model.layers
         self._cuts = [steps] if data.lengths is None else _cuts(data.lengths, steps, self._rows)
         self.size, self.is_constant = self._rows * steps, self._per_pass == 1
 
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
-        return self._arrays, count
+        if self.is_constant:
+            return (self._examples, None, None), count
+        # The table of each step's rows has one shape, so that the loop compiles once.
+        table = np.zeros((max(2**16 // self._rows, 1), self._rows), np.int32)
+        count, (first, position) = min(count, len(table)), divmod(step, self._per_pass)
+        passes = range(first, (step + count - 1) // self._per_pass + 1)
+        table[:count] = np.concatenate(list(map(self._order, passes)))[position : position + count]
+        return (self._examples, table, np.int32(step)), count
 
-    def start(self, arrays: Any, step: Array) -> Any:
-        if self._per_pass == 1:
-            return None
-        order = jax.random.permutation(
-            jax.random.fold_in(arrays[1], step // self._per_pass), self._all
-        )
-        return jnp.resize(order, (self._per_pass, self._rows))
+    def _order(self, number: int) -> np.ndarray:
+        order = np.random.default_rng([*self._seed, number]).permutation(self._all)
+        return np.resize(order, (self._per_pass, self._rows))
 
-    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
-        examples = arrays[0]
-        if cache is not None:
-            position = step % self._per_pass
-            cache = lax.cond(position == 0, lambda: self.start(arrays, step), lambda: cache)
-            rows = cache[position]
+    def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
+        examples, table, first = arrays
+        if table is not None:
+            rows = lax.dynamic_index_in_dim(table, step - first, keepdims=False)
             examples = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), examples)
 
         def update_first(steps: int) -> Any:
             return update(_over_time(lambda x: x[:, :steps], examples, self._has_time))
 
         if len(self._cuts) == 1:
-            return update_first(self._cuts[0]), cache
+            return update_first(self._cuts[0])
         branch = (examples.sequences.lengths.max() > np.array(self._cuts, np.int32)).sum()
-        return lax.switch(branch, [functools.partial(update_first, n) for n in self._cuts]), cache
+        return lax.switch(branch, [functools.partial(update_first, n) for n in self._cuts])
 
 
 def _cuts(lengths: Any, steps: int, rows: int) -> list[int]:
@@ -152,14 +150,14 @@ class Stream(Feed):
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
         return self._arrays, count
 
-    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
+    def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         first = step % self._per_pass * self._chunk
         part = _over_time(
             lambda x: lax.dynamic_slice_in_dim(x, first, self._chunk, 1), arrays, True
         )
         lengths = jnp.clip(part.sequences.lengths - first, 0, self._chunk)
         data = part.sequences._replace(lengths=lengths, state=memory)
-        return update(part._replace(sequences=data)), None
+        return update(part._replace(sequences=data))
 
 
 class Maker:
@@ -202,11 +200,11 @@ class Generated(Feed):
             examples = _pad_time(examples, 1 << (steps - 1).bit_length(), has_time)
         return examples, 1
 
-    def feed(self, update: Update, arrays: Any, step: Array, cache: Any, memory: Any) -> Any:
+    def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         if not self._inside:
-            return update(arrays), None
+            return update(arrays)
         batch = self._maker.function(jax.random.fold_in(arrays, step))
-        return update(self._objective.checked(self._params, batch)), None
+        return update(self._objective.checked(self._params, batch))
 
     def recheck(self, step: int) -> None:
         if self._inside:

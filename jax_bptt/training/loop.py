@@ -1,5 +1,6 @@
 """Many training steps in one dispatch."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -59,18 +60,15 @@ class Loop:
             return (done < count) & (state.failures < MOST_FAILURES) & ~stopped
 
         def step(carry: Any) -> Any:
-            (train, memory, good, failures, skipped), done, records, cache = carry
-            (new, info), cache = self._feed.feed(
-                lambda examples: self.trainer.update(train, examples),
-                *(arrays, train.step, cache, memory),
-            )
+            (train, memory, good, failures, skipped), done, records = carry
+            update = functools.partial(self.trainer.update, train)
+            new, info = self._feed.feed(update, arrays, train.step, memory)
             memory, good = select(info.finite, (info.state, train.params), (memory, good))
             failed = (~info.finite).astype(jnp.int32)
             state = LoopState(new, memory, good, (failures + 1) * failed, skipped + failed)
             record = jnp.stack([x.astype(records.dtype) for x in (info.loss, info.grad_norm)])
-            return state, done + 1, lax.dynamic_update_index_in_dim(records, record, done, 0), cache
+            return state, done + 1, lax.dynamic_update_index_in_dim(records, record, done, 0)
 
         wide = float_dtype(state.good).itemsize > 4
         records = jnp.zeros((MOST_STEPS, 2), jnp.float64 if wide else jnp.float32)
-        cache = self._feed.start(arrays, state.train.step)
-        return lax.while_loop(goes_on, step, (state, jnp.zeros_like(count), records, cache))[:3]
+        return lax.while_loop(goes_on, step, (state, jnp.zeros_like(count), records))
