@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
@@ -68,12 +68,11 @@ def backward(
     known = [*saved_out, *state_in, *inputs_in, *dy_in]
     sweep = Sweep(step.graph, step.fixed, known, dx_in, dx_out, wanted, plan.ahead_backward)
 
-    def block(steps: int, index: Any, carry: Any) -> Any:
+    def block(steps: int, first: Any, carry: Any) -> Any:
         dx, scratch, dw, du = carry
-        first = index * blocks.size
         source, offset = saved, first
         if plan.checkpoint:
-            start = [Series(x).at(index) for x in saved.states]
+            start = [Series(x).at(first // blocks.size) for x in saved.states]
             source, offset = recurrence.recompute(w, start, u, first, steps), 0
         series = [
             *(Series(x, offset + 1) for x in source.states),
@@ -188,7 +187,8 @@ def _weight_gradient(
 
 def _sum_of_outer_products(eqn: JaxprEqn, v: Array, dz: Array) -> Array:
     """sum_k v(k)^T dz(k). XLA copies the left operand, so a much wider one goes right."""
-    over_steps_and_rows = ((0, 1), (0, 1)), ((), ())
-    if v.shape[-1] <= 2 * dz.shape[-1]:
-        return multiply(eqn, v, dz, over_steps_and_rows)
-    return multiply(eqn, dz, v, over_steps_and_rows).T
+    flip = v.shape[-1] > 2 * dz.shape[-1]
+    lhs, rhs = (dz, v) if flip else (v, dz)
+    # The barrier keeps a later transpose out of the product, which would take a slow kernel.
+    total = lax.optimization_barrier(multiply(eqn, lhs, rhs, (((0, 1), (0, 1)), ((), ()))))
+    return total.T if flip else total

@@ -53,24 +53,22 @@ class Blocks(NamedTuple):
         return -(-self.steps // self.size)
 
     def fold(self, block: Callable[[int, Any, Any], Any], carry: Any, reverse: bool = False) -> Any:
-        """`carry = block(steps, index, carry)` for each block. Its first step is index * size."""
-        whole, rest = divmod(self.steps, self.size)
+        """`carry = block(steps, first, carry)` for each block, which starts at step `first`."""
+        rest = self.steps % self.size
+        whole, full = range(0, self.steps - rest, self.size), functools.partial(block, self.size)
         if reverse and rest:
-            carry = block(rest, whole, carry)
-        carry = repeat(whole, functools.partial(block, self.size), carry, reverse)
-        return block(rest, whole, carry) if rest and not reverse else carry
+            carry = block(rest, whole.stop, carry)
+        carry = repeat(whole[::-1] if reverse else whole, full, carry)
+        return block(rest, whole.stop, carry) if rest and not reverse else carry
 
 
-def repeat(
-    count: int, body: Callable[[Any, Any], Any], carry: Any, reverse: bool, unroll: int = 1
-) -> Any:
-    """`carry = body(k, carry)` for k = 0..count-1, or the reverse, as a `lax.scan`."""
-    if count <= 1:
-        return body(0, carry) if count else carry
+def repeat(ks: range, body: Callable[[Any, Any], Any], carry: Any, unroll: int = 1) -> Any:
+    """`for k in ks: carry = body(k, carry)`, as a `lax.scan`."""
+    if len(ks) <= 1:
+        return body(ks.start, carry) if ks else carry
 
     def step(counted: tuple[Array, Any], _: None) -> tuple[Any, None]:
         k, carry = counted
-        return (k - 1 if reverse else k + 1, body(k, carry)), None
+        return (k + ks.step, body(k, carry)), None
 
-    start = count - 1 if reverse else 0
-    return lax.scan(step, (start, carry), None, count, reverse, unroll)[0][1]
+    return lax.scan(step, (ks.start, carry), None, len(ks), ks.step < 0, unroll)[0][1]

@@ -39,6 +39,11 @@ def is_continuous(atom: Atom) -> bool:
     return jnp.issubdtype(aval(atom).dtype, jnp.inexact)
 
 
+def is_sharded(eqn: JaxprEqn) -> bool:
+    """Whether the type of an operand or a result names an axis of a mesh."""
+    return any(any(aval(a).sharding.spec) for a in [*eqn.invars, *eqn.outvars])
+
+
 def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
     """The equations, and all that are nested in them."""
     for eqn in eqns:

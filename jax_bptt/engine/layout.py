@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_bptt.engine.graph import Atom, Graph, aval, evaluate
+from jax_bptt.engine.graph import Atom, Graph, aval, evaluate, is_sharded
 
 
 class _Product(NamedTuple):
@@ -81,7 +81,7 @@ def _transposed(x: Array) -> Value:
 
 def _has_one_weight(eqn: JaxprEqn, lhs: Value, rhs: Value) -> bool:
     _, (batch_axes, _) = eqn.params["dimension_numbers"]
-    return lhs.varies != rhs.varies and not batch_axes and not eqn.params.get("out_sharding")
+    return lhs.varies != rhs.varies and not batch_axes and not is_sharded(eqn)
 
 
 def _lay_out_product(eqn: JaxprEqn, lhs: Value, rhs: Value) -> Value:

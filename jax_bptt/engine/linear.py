@@ -59,8 +59,13 @@ def _transpose(cotangents: Any, *operands: Any, transpose: Map, count: int, **_:
     return [None] * count + [c if ad.is_undefined_primal(v) else None for v, c in results]
 
 
-def _batch(operands: Any, axes: Any, apply: Map, transpose: Map, count: int, types: Any) -> Any:
-    size = next(jnp.shape(x)[axis] for x, axis in zip(operands, axes) if axis is not None)
+def _batch(
+    mapped: Any, operands: Any, axes: Any, apply: Map, transpose: Map, count: int, types: Any
+) -> Any:
+    if all(axis is None for axis in axes):
+        results = linear_map(apply, transpose, operands[:count], operands[count:], types)
+        return results, [None] * len(results)
+    size = mapped.size
     point_axes, vector_axes = list(axes[:count]), list(axes[count:])
 
     def transpose_each(point: list[Any], cotangents: list[Any]) -> list[Any]:
@@ -85,4 +90,4 @@ _linear_map.def_abstract_eval(lambda *_, types, **__: types)
 mlir.register_lowering(_linear_map, mlir.lower_fun(_apply))
 ad.primitive_jvps[_linear_map] = _jvp
 ad.primitive_transposes[_linear_map] = _transpose
-batching.primitive_batchers[_linear_map] = _batch
+batching.fancy_primitive_batchers[_linear_map] = _batch

@@ -140,7 +140,7 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
         one_gate = size_in_bytes(eqn.outvars) <= max([0, *(size_in_bytes([v]) for v in state)])
         return eqn.primitive.name in (_DRAWS | _PRODUCTS if one_gate or not tall else _DRAWS)
 
-    backward = _DRAWS | _PRODUCTS | (_ACTIVATIONS if narrow else frozenset())
+    backward = _DRAWS | _PRODUCTS | (_ACTIVATIONS if narrow or not lean else frozenset())
     return Plan(
         _even_block(steps, max(block, 1)),
         checkpoint,

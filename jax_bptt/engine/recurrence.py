@@ -84,13 +84,15 @@ class Recurrence:
         # An output that is saved too, as h often is, is stored once.
         stored |= {v: room(v, blocks.steps) for v in self.outputs if not total and v not in saved}
         sweep = self._sweep(w, [*self.outputs, *saved])
+        if sweep.only_loops and not (saving or total):
+            blocks = Blocks(blocks.steps, blocks.steps)  # That spares each step an offset.
 
-        def block(steps: int, index: Any, carry: Any) -> Any:
+        def block(steps: int, first: Any, carry: Any) -> Any:
             x, arrays, scratch, starts, sums = carry
-            first = index * blocks.size
             records = {v: self._place(v, a, first, saved) for v, a in zip(stored, arrays)}
             records |= {v: Series(a) for v, a in zip(scratched, scratch)}
             end, filled, y = self._run(sweep, x, u, first, records, steps)
+            index = first // blocks.size
             starts = [Series(a, index).with_block(now[None]) for a, now in zip(starts, x)]
             sums = [so_far + part.sum(0, so_far.dtype) for so_far, part in zip(sums, y)]
             return end, [filled[v] for v in stored], [filled[v] for v in scratched], starts, sums

@@ -88,16 +88,14 @@ class Dynamics(NamedTuple):
             y, J = lax.collapse(y, 0, -1), lax.collapse(J, 0, -2)
             return jax.tree.map(jnp.add, sums, summary(y, J)) if y.size else sums
 
-        def group(count: int, index: Any, sums: Any) -> Any:
-            first = index * groups.size
+        def group(count: int, first: Any, sums: Any) -> Any:
             own = jax.tree.map(lambda a: Series(a, first).block(count), rows)
 
             def read(a: Array, start: Any, size: int) -> Array:
                 corner = [first, start, *[0] * (a.ndim - 2)]
                 return lax.dynamic_slice(a, corner, (count, size, *a.shape[2:])).swapaxes(0, 1)
 
-            def block(size: int, index: Any, carry: Any) -> Any:
-                start = index * blocks.size
+            def block(size: int, start: Any, carry: Any) -> Any:
                 times = jnp.arange(size, dtype=jnp.int32) + jnp.int32(start)
                 now = jax.tree.map(lambda a: read(a, start, size), series)
                 x, S, y, J = self.advance(w, own, carry[0], carry[1], times, now)

@@ -29,6 +29,7 @@ class Sweep:
 
     Attributes:
         kept: what the loop records, for the last stage.
+        only_loops: whether the first and the last stage have nothing to do.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Sweep:
         self._early = [v for v in graph.reads(result, known | costly) if v not in fixed]
         in_loop = {*carry, *(v for e in eqns for v in e.outvars if v in chained)} - known
         self.kept = [v for v in graph.reads(wanted, {*known, *costly, *in_loop}) if v in in_loop]
+        self.only_loops = {*self._early} <= known and {*wanted} == {*self.kept}
 
         # A weight that only bfloat16 products read is rounded once, and not at every step.
         exact = variables(a for e in graph.eqns if not in_bfloat16(e) for a in e.invars)
@@ -84,7 +86,8 @@ class Sweep:
             arrays = [place._replace(array=a).with_block(x[None], k) for place, a, x in now]
             return results[: len(carry)], arrays
 
-        end, arrays = repeat(steps, step, (list(start), [p.array for p in places]), reverse, unroll)
+        ks = range(steps)[::-1] if reverse else range(steps)
+        end, arrays = repeat(ks, step, (list(start), [p.array for p in places]), unroll)
         filled = dict(zip(self.kept, arrays))
         stacked.update({v: records[v]._replace(array=a).block(steps) for v, a in filled.items()})
         values = graph.run_block(fixed, stacked, self._wanted, steps)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jax_bptt.engine.graph import Graph, aval, variables, walk
+from jax_bptt.engine.graph import Graph, aval, is_sharded, variables, walk
 from jax_bptt.engine.layout import Value, flatten
 
 # Running these for a block of steps at once, or twice, would change what they do or cost.
@@ -59,7 +59,7 @@ def is_weight_product(eqn: JaxprEqn, weights: Container[Var]) -> bool:
     is_weight = [isinstance(a, Var) and a in weights for a in eqn.invars]
     types = [aval(a) for a in [*eqn.invars, *eqn.outvars]]
     alike = all(t.ndim == 2 and t.dtype == types[0].dtype for t in types)
-    return is_weight == [False, True] and alike and not any(any(t.sharding.spec) for t in types)
+    return is_weight == [False, True] and alike and not is_sharded(eqn)
 
 
 def must_run_stepwise(jaxpr: Jaxpr) -> bool:
