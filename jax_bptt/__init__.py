@@ -6,10 +6,10 @@ from jax_bptt.engine.scan import scan
 from jax_bptt.identification.identify import identify
 from jax_bptt.identification.plant import Plant
 from jax_bptt.network.batch import Batch
+from jax_bptt.network.gradient import adjoint, evaluate, value_and_grad
 from jax_bptt.network.layers import Bidirectional, Dense, Dropout, Embed, Last
 from jax_bptt.network.methods import BPTT
 from jax_bptt.network.model import Network
-from jax_bptt.network.objective import adjoint, evaluate, value_and_grad
 from jax_bptt.network.parallel import Parallel
 from jax_bptt.network.rtrl import RTRL
 from jax_bptt.training.batching import pad, windows

@@ -53,7 +53,7 @@ def check_cell(cell: Cell, input_size: int = 3, seed: int = 0) -> None:
             each_row = jax.vmap(functools.partial(_plain_scan, cell, params))
             return ravel_pytree(each_row(state, inputs, ~padding[..., 0], resets))[0]
 
-        seeds = random.normal(size=jax.eval_shape(plain, point).shape)
+        seeds = random.normal(size=jax.eval_shape(engine, point).shape)
 
         def with_gradient(function: Any) -> tuple[Array, Array]:
             values, pull_back = jax.vjp(function, point)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 import jax_bptt as jb
+from jax_bptt.network.shapes import output_shape
 
 KEY = jax.random.key(0)
 
@@ -37,7 +38,7 @@ def random_params(model, features, seed=0, dtype=np.float64):
 
 def random_batch(model, rows, steps, features, seed=0, **fields):
     inputs = normal(seed + 1, rows, steps, features)
-    return jb.Batch(inputs, normal(seed + 2, *model.output_shape(inputs.shape)), **fields)
+    return jb.Batch(inputs, normal(seed + 2, *output_shape(model.layers, inputs.shape)), **fields)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -153,6 +153,8 @@ def test_a_cell_that_holds_an_array_is_explained():
         (lambda: jb.Network(jb.Last(), jb.GRU(2)), "after Last"),
         (lambda: jb.Network(jb.Dense(1), jb.Embed(2, 2)), "first layer"),
         (lambda: jb.BPTT(truncate=0), "truncate"),
+        (lambda: jb.GRU(2, 64), "only its own size"),
+        (lambda: jb.Dense(1, "relu"), "must be a function"),
         (lambda: jb.BPTT(checkpoint="yes"), "checkpoint"),
     ],
 )

@@ -74,6 +74,38 @@ def test_each_method_with_each_layer_in_float64(x64, method, network):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("network", NETWORKS)
+def test_rounding_and_curvature_with_each_layer(network):
+    model, params, batch = awkward(network, np.float32)
+    value, grads = reference(model, params, batch)
+    rounded = jb.value_and_grad(model, params, batch, method=jb.BPTT(bfloat16=True))
+    assert_close(rounded, (value, grads), 3e-2)
+    if "Dropout" not in network:
+        trainer = jb.levenberg_marquardt(model)
+        info = trainer.step(trainer.init(params), batch)[1]
+        norm = np.sqrt(sum((g**2).sum() for g in jax.tree.leaves(grads)))
+        assert_close((info.loss, info.grad_norm), (value, norm), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", ["Elman, StateSpace, own", "GRU, Dropout, Leaky"])
+def test_truncation_is_a_sum_over_pieces_that_hand_on_their_state(x64, network):
+    model, params, batch = awkward(network, np.float64)
+    batch = batch._replace(targets=np.nan_to_num(batch.targets))
+    total, state = jax.tree.map(np.zeros_like, params), None
+    for k in (0, 4):
+        u, d, resets, weights = (x[:, k : k + 4] for x in (*batch[:2], *batch[3:]))
+        lengths = (batch.lengths - k).clip(0, u.shape[1])
+        piece = jb.Batch(u, d, lengths, resets, weights)
+        grads = jb.value_and_grad(model, params, piece, state=state)[1]
+        total = optax.tree.add_scale(total, float(lengths.sum() / batch.lengths.sum()), grads)
+        state = model.apply(params, u, state, lengths, resets)[1]
+    for checkpoint in (False, True):
+        method = jb.BPTT(checkpoint, truncate=4)
+        assert_close(jb.value_and_grad(model, params, batch, method=method)[1], total)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_with_draws_a_penalty_a_state_and_a_mesh_in_float32(x64, method, network):
     model, params, batch = awkward(network, np.float32)

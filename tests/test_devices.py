@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -37,6 +38,36 @@ def test_a_mesh_gives_the_one_device_result(x64, rows, lengths):
     assert_close(split, two_steps(batch, None))
 
 
+def test_a_mesh_keeps_the_engines_layout_and_its_devices_meet_once():
+    def program(rows, mesh):
+        batch, params = random_batch(MODEL, rows, 5, 2), random_params(MODEL, 2, dtype=np.float32)
+        return jax.jit(lambda p: jb.value_and_grad(MODEL, p, batch, mesh=mesh)).lower(params)
+
+    def products(lowered):
+        return sorted(re.findall(r"dot_general .*?(contracting_dims.*)", lowered.as_text()))
+
+    split = program(8, jax.devices("cpu"))
+    assert products(split) == products(program(2, None)) != []
+    assert split.compile().as_text().count(" all-reduce(") == 1
+
+
+@pytest.mark.slow
+def test_a_penalty_and_a_weighted_loss_each_have_their_own_count(x64):
+    batch = random_batch(MODEL, 4, 5, 2, lengths=[5, 0, 1, 3])
+    batch.targets[0, 1:], params = np.nan, random_params(MODEL, 2)
+    options = [{"penalty": lambda _, x: x[0] ** 2, "mesh": m} for m in (jax.devices("cpu"), None)]
+    assert_close(*(jb.value_and_grad(MODEL, params, batch, **own) for own in options))
+
+
+@pytest.mark.slow
+def test_rbg_keys_draw_the_same_with_every_method_and_mesh(x64):
+    given = MODEL, random_params(MODEL, 2), random_batch(MODEL, 4, 5, 2)
+    key = jax.random.key(0, impl="rbg")
+    for options in ({"method": jb.RTRL()}, {"mesh": jax.devices("cpu")}):
+        assert_close(*(jb.value_and_grad(*given, key=key, **own) for own in (options, {})))
+
+
+@pytest.mark.slow
 def test_a_line_search_on_a_mesh(x64):
     batch = random_batch(MODEL, 3, 5, 2)
     assert_close(*(two_steps(batch, mesh, optax.lbfgs()) for mesh in (jax.devices("cpu"), None)))
@@ -64,6 +95,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_two_processes():
     script = """
     jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), initialization_timeout=60,

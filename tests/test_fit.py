@@ -1,3 +1,4 @@
+import functools
 import io
 import subprocess
 import sys
@@ -142,6 +143,97 @@ def test_no_batch_of_an_iterator_is_dropped(tmp_path):
     assert run.history.loss.tolist() == [0, 1, 2, 3, 4, 5]
 
 
+def counting(count):
+    """A loader that ignores its key, and refills one array."""
+    buffer = np.zeros((1, 1, 1))
+    batches = (jb.Batch(buffer * 0, np.add(k // 2, 0.0, out=buffer)) for k in range(count))
+    return lambda _: next(batches)
+
+
+def test_an_iterator_resumes_where_it_was_and_may_run_out(tmp_path):
+    options = {"optimizer": STILL, "loss": target_itself, "directory": tmp_path}
+    jb.fit(BLANK, counting(9), steps=6, **options)
+    run = jb.fit(BLANK, counting(9), steps=20, **options)
+    assert run.history.loss.tolist() == [k // 2 for k in range(9)]
+    assert run.stopped == "the data ran out after 9 batches"
+    assert jb.fit(BLANK, counting(2), STILL, directory=tmp_path / "short").step == 2
+
+
+def test_any_error_in_training_carries_the_weights():
+    ones, fates = np.ones((1, 1, 1)), iter([1] * 5 + [0])
+    with pytest.raises(ZeroDivisionError, match="has the weights") as caught:
+        load = lambda _: jb.Batch(ones, ones * (1 / next(fates)))  # noqa: E731
+        jb.fit(BLANK, load, optax.sgd(0.1), 9, params=BLANK_PARAMS)
+    assert_close(caught.value.run.params[0]["W"].item(), 1 - 0.9**5, 1e-6)
+
+
+def test_one_bad_last_batch_does_not_lose_the_run():
+    data = jb.Batch(np.array([1, 1, 1, 1e30]).reshape(1, 4, 1), np.ones((1, 4, 1)))
+    with pytest.warns(UserWarning, match="left out 1 update"):
+        run = jb.fit(BLANK, data, optax.sgd(0.1), 4, params=BLANK_PARAMS, stream=1)
+    assert run.step == 2
+    assert_close(run.params[0]["W"].item(), 1 - 0.9**2, 1e-6)
+
+
+def test_untrained_weights_are_not_returned_in_silence():
+    ones = np.ones((1, 1, 1))
+    options = {"params": BLANK_PARAMS, "validation": jb.Batch(ones, -ones)}
+    with pytest.warns(UserWarning, match="weights it started from"):
+        assert jb.fit(BLANK, jb.Batch(ones, ones), optax.sgd(0.1), 3, **options).step == 0
+
+
+def test_a_batch_in_which_nothing_counts_moves_nothing():
+    trainer = jb.trainer(BLANK, optax.adamw(0.1, weight_decay=1.0))
+    start = trainer.init(BLANK.init(KEY, 1))
+    state, info = trainer.step(start, jb.Batch(np.ones((1, 2, 1)), np.full((1, 2, 1), np.nan)))
+    assert info.finite
+    assert_equal(state[:2], start[:2])
+
+
+def test_moments_that_overflow_float16_do_not_freeze_a_weight_in_silence():
+    start = ({"W": np.zeros((1, 1), np.float16)},)
+    with pytest.raises(jb.Diverged, match="step 0"):
+        data = jb.Batch([[[1.0]]], [[[1000.0]]])
+        jb.fit(BLANK, data, optax.adam(1.0, eps=1e-3), 20, params=start)
+    starts_infinite = optax.chain(STILL, optax.contrib.reduce_on_plateau(accumulation_size=5))
+    assert (
+        jb.fit(BLANK, data._replace(targets=[[[1.0]]]), starts_infinite, 2, params=start).step == 2
+    )
+
+
+def test_a_trainer_without_a_key_still_drops_out():
+    model = jb.Network(jb.Dropout(0.5))
+    trainer, ones = jb.trainer(model, STILL), np.ones((1, 1, 1))
+    assert trainer.step(trainer.init(({},)), jb.Batch(ones, ones))[1].loss == 0.5
+
+
+def test_a_schedule_free_optimizer_gives_the_weights_meant_for_use():
+    optimizer, ones = optax.contrib.schedule_free_sgd(0.1), np.ones((1, 1, 1))
+    params, state = BLANK_PARAMS, optimizer.init(BLANK_PARAMS)
+    for _ in range(5):
+        updates, state = optimizer.update(({"W": params[0]["W"] - 1},), state, params)
+        params = optax.apply_updates(params, updates)
+    run = jb.fit(BLANK, jb.Batch(ones, ones), optimizer, 5, params=BLANK_PARAMS)
+    assert_close(run.params, optax.contrib.schedule_free_eval_params(state, params), 1e-6)
+
+    model, start = jb.Network(jb.Dense(1)), ({**BLANK_PARAMS[0], "b": np.zeros(1, "f4")},)
+    partly = optax.partition({0: optimizer, 1: STILL}, ({"W": 0, "b": 1},))
+    ends_badly = jb.Batch(np.array([1] * 6 + [1e30]).reshape(1, 7, 1), np.ones((1, 7, 1)))
+    with pytest.warns(UserWarning, match="left out 1 update"):
+        other = jb.fit(model, ends_badly, partly, 7, params=start, stream=1)
+    assert_close(other.params[0]["W"], run.params[0]["W"], 1e-6)
+
+
+def test_optimizers_that_need_the_loss():
+    ones, polyak = np.ones((1, 2, 1)), optax.polyak_sgd()
+    run = jb.fit(BLANK, jb.Batch(ones, ones), optax.MultiSteps(polyak, 2), 2, params=BLANK_PARAMS)
+    learner = jb.online_trainer(BLANK, polyak)
+    state, _ = learner.step(learner.init(BLANK_PARAMS), jb.Batch(ones, ones))
+    assert (run.params[0]["W"].item(), state.params[0]["W"].item()) == (0.5, 0.75)
+    with pytest.raises(ValueError, match="two sets of weights"):
+        jb.fit(BLANK, jb.Batch(ones, ones), optax.lookahead(STILL, 2, 0.5))
+
+
 def test_optimizers_with_keys_and_accumulation_resume(tmp_path):
     optimizer = optax.MultiSteps(optax.noisy_sgd(0.1, key=KEY), 2)
     jb.fit(BLANK, in_jax, optimizer, 3, directory=tmp_path)
@@ -176,6 +268,9 @@ def with_nan(batch):
         ({"optimizer": optax.adam}, "such as optax.adam"),
         ({"optimizer": jb.trainer(MODEL, STILL), "loss": target_itself}, "another model or loss"),
         ({"mesh": 2}, "jax.devices"),
+        ({"key": 0}, r"jax.random.key\(0\)"),
+        ({"data": lambda _: (batch for batch in [DATA])}, r"next\(it\)"),
+        ({"data": DATA._replace(targets=np.zeros(7, int))}, "cross_entropy. For one target per"),
     ],
 )
 def test_bad_arguments(changes, message):
@@ -234,6 +329,7 @@ def test_resumes_bit_for_bit_after_ctrl_c_and_after_a_shorter_run(unbroken, tmp_
     assert_same_run(jb.fit(**options, directory=tmp_path), expected)
 
 
+@pytest.mark.slow
 def test_resumes_bit_for_bit_after_a_kill_during_a_write(unbroken, tmp_path):
     script = """
     import os, sys
@@ -257,6 +353,12 @@ def test_resumes_bit_for_bit_after_a_kill_during_a_write(unbroken, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.npz"]
 
 
+def test_a_finished_checkpoint_loads_as_the_result(tmp_path):
+    run = jb.fit(MODEL, DATA, optax.sgd(0.01), 9, validation=DATA, directory=tmp_path)
+    assert run.step == 9
+    assert_equal(jb.load(tmp_path / "checkpoint.npz")[1], run.params)
+
+
 def test_a_stream_resumes_with_its_state(tmp_path):
     options = {"model": MODEL, "data": DATA, "optimizer": optax.adam(0.1), "stream": 2}
     jb.fit(**options, steps=4, directory=tmp_path)
@@ -266,7 +368,8 @@ def test_a_stream_resumes_with_its_state(tmp_path):
 def test_another_runs_directory_is_refused_and_left_alone(tmp_path):
     ones = np.ones((4, 1, 1))
     options = {"model": BLANK, "data": jb.Batch(ones, ones), "optimizer": optax.sgd(0.1)}
-    jb.fit(**options, steps=5, directory=tmp_path)
+    run = jb.fit(**options, steps=5, directory=tmp_path)
+    assert_equal(jb.load(tmp_path / "checkpoint.npz")[1], run.params)
     before = (tmp_path / "checkpoint.npz").read_bytes()
     for changes, message in [
         ({"model": jb.Network(jb.Dense(1, jnp.tanh, bias=False))}, "different model"),
@@ -274,11 +377,22 @@ def test_another_runs_directory_is_refused_and_left_alone(tmp_path):
         ({"data": in_jax}, "different data"),
         ({"key": jax.random.key(1)}, "different key"),
         ({"optimizer": optax.sgd(0.11)}, "different optimizer"),
+        ({"optimizer": optax.sgd(optax.piecewise_constant_schedule(0.1, {4: 0.5}))}, "optimizer"),
         ({"steps": 4}, "run of 5 steps"),
     ]:
         with pytest.raises(ValueError, match=message):
             jb.fit(**{**options, "steps": 9, **changes}, directory=tmp_path)
     assert (tmp_path / "checkpoint.npz").read_bytes() == before
+
+
+def test_masked_targets_are_missing_ones():
+    targets = np.ma.masked_equal([[[2], [-9999]]], -9999)
+    assert jb.evaluate(BLANK, BLANK_PARAMS, jb.Batch(np.ones((1, 2, 1)), targets)) == 2
+    assert jb.evaluate(BLANK, BLANK_PARAMS, jb.Batch(np.ones((1, 2, 1)), list(targets))) == 2
+    model = jb.Network(jb.Embed(3, 2))
+    apply = functools.partial(model.apply, model.init(KEY, 1), lengths=[2])
+    assert_equal(apply(np.ma.masked_equal([[1, 2, 0]], 0)), apply([[1, 2, 0]]))
+    assert np.isnan(jb.pad([np.ones((2, 1))], targets).targets[0, 1])
 
 
 def test_pad():

@@ -2,8 +2,10 @@
 
 import csv
 import dataclasses
+import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import plants
@@ -13,7 +15,7 @@ from helpers import assert_close, assert_equal
 import jax_bptt as jb
 from jax_bptt.cli import commands
 from jax_bptt.cli.main import main
-from jax_bptt.identification import recordings, search
+from jax_bptt.identification import clock, recordings, search
 from jax_bptt.identification.plant import Scores
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -100,7 +102,8 @@ def fitted(tmp_path_factory):
     data = write(folder / "data.csv", ["force", "=x $a_$"], 1e6 * u, 1e-6 * y)
     model, plot = str(folder / "plant.npz"), str(folder / "fit.svg")
     names = ["--inputs", "FORCE", "--outputs", "=x $a_$"]
-    assert main(["fit", data, *names, "--model", model, "--plot", plot, "--quick"]) == 0
+    more = ["--plot", plot, "--quick", "--missing", "-200"]
+    assert main(["fit", data, *names, "--model", model, *more]) == 0
     return folder
 
 
@@ -125,6 +128,10 @@ def test_ctrl_c_keeps_the_best_so_far(fitted, monkeypatch, capsys):
     )
     assert "best so far" in capsys.readouterr().out
     assert jb.Plant.load(fitted / "part.npz").held_out.fit > 60
+    finished = (fitted / "plant.npz").read_bytes()
+    main(["fit", str(fitted / "data.csv"), *names, "--model", str(fitted / "plant.npz")])
+    assert (fitted / "plant.npz").read_bytes() == finished
+    assert jb.Plant.load(fitted / "plant-interrupted-1.npz").is_linear
 
 
 @pytest.fixture(scope="module")
@@ -179,12 +186,70 @@ def test_the_columns_of_a_frame_are_matched_by_name(plant):
     assert_equal(plant.simulate(frame, frame), plant.simulate(u, y))
     with pytest.raises(ValueError, match="inputs only 100"):
         plant.simulate(u[100:], y)
+    with pytest.raises(ValueError, match="no column 'u'"):
+        plant.simulate(frame.rename(columns={"u": "U"}))
+    assert_equal(plant.step(plant.rest(0), frame.iloc[3]), plant.step(plant.rest(0), u[3]))
+    in_seconds = pd.Series(y, np.arange(200) / 100)
+    assert_equal(plant.simulate(u, in_seconds), plant.simulate(u, y))
+    with pytest.raises(ValueError, match="no column 'on'"):
+        jb.identify([frame[["on", "u"]], frame[["y", "u"]]], [y, y])
+
+
+def test_a_simulation_keeps_its_precision_where_products_are_rounded(plant):
+    u, y = plants.delay(1, 200)
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        rounded = plant.simulate(u, y)
+    assert_equal(rounded, plant.simulate(u, y))
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ([0, 1, 2, 5, 6, 7.0], [1, 1, 3, 1, 1, 1]),
+        ([0, 1, 2, 0, 1, 2.0], [1, 1, 0, 1, 1, 1]),
+        ([0, 1, 2.8, 3, 4, np.nan, 6], [1] * 7),
+        (np.arange(40) // 10 * 1.0, [1] * 40),
+        (np.floor(np.arange(40) * 1.3), [1] * 40),
+        (np.floor(np.arange(300) * 1.05), [1] * 300),
+        (np.r_[:200, 240:440] // 10 * 1.0, [1] * 199 + [52] + [1] * 200),
+        (pd.bdate_range("2024-01-01", periods=20), [1, 1, 1, 1, 3] * 3 + [1] * 5),
+        (np.floor(np.r_[:50, 59:99] * 1.3), [1] * 49 + [10] + [1] * 40),
+        ([0, 1, 3, 4], [1, 2, 1, 1]),
+        ([3, 0, 1, 2], [1] * 4),
+        (pd.date_range("2024-03-31", periods=6, freq="h", tz="CET").delete(4), [1, 1, 1, 2, 1]),
+        ([3, 2, 1.0], "run backwards"),
+        (1.1 ** np.arange(40), "evenly spaced"),
+    ],
+)
+def test_what_time_stamps_say(times, expected):
+    recording = pd.Series(0, times)
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            clock.strides(recording)
+    else:
+        assert clock.strides(recording).tolist() == expected
+
+
+def test_rows_that_are_absent_are_never_closed_up(plant, tmp_path, capsys):
+    (u, y), kept = plants.delay(1, 200), np.r_[:60, 63:120, 150:200]
+    u[60:63] = u[59]
+    frame = pd.DataFrame({"u": u, "y": y}).iloc[kept]
+    stretches = recordings.stretches(recordings.paired(u[kept], frame.y))
+    assert [len(part.u) for part in stretches] == [60, 57, 50]
+
+    expected = np.append(plant.simulate(u, y)[kept[:117]], plant.simulate(u[150:]))
+    assert_close(plant.simulate(frame, frame), expected, 1e-5)
+    data = write(tmp_path / "data.csv", ["Time (s)", "u", "y"], kept / 10, frame.u, frame.y)
+    assert main(["simulate", str(FIXTURES / "plant_v1.npz"), data, "--to", f"{data}2"]) == 0
+    assert "jump after row 59 (2 jumps in all)" in capsys.readouterr().out
+    assert_close(np.loadtxt(f"{data}2", skiprows=1), expected, 1e-5)
 
 
 def test_simulate_command(fitted, tmp_path, capsys):
     u, y = plants.spring(1, 100)
     u[90], u[95], y[70:] = 3, np.nan, np.nan
-    data = write(tmp_path / "new.csv", ["=X $a_$", "Force"], 1e-6 * y, 1e6 * u)
+    marked = np.where(np.arange(100) % 9, 1e-6 * y, -200)  # The model knows this mark from `fit`.
+    data = write(tmp_path / "new.csv", ["=X $a_$", "Force"], marked, 1e6 * u)
     model, out = str(fitted / "plant.npz"), tmp_path / "out.csv"
     assert (
         main(["simulate", model, data, "--to", str(out), "--plot", str(tmp_path / "sim.png")]) == 0
@@ -208,9 +273,11 @@ def test_simulate_command(fitted, tmp_path, capsys):
         ("fit data.csv --inputs u --outputs y --model plant.npz", "has 3 samples"),
         ("fit data.csv --inputs u --outputs U --model plant.npz", "named twice"),
         ("fit data.csv --inputs u --outputs y --model ./data.csv", "would overwrite"),
-        ("fit data.csv --inputs u --outputs y --model no/plant.npz", "folder that exists"),
+        ("fit data.csv --inputs u --outputs y --model no/plant.npz", "there is no folder"),
         ("fit data.csv --inputs u --outputs y --model plant.npz --plot x.doc", "must end in"),
         ("fit plant.npz --inputs u --outputs y --model data.csv", "is not a model"),
+        ("fit data.csv --inputs u --outputs y --model book.xlsx", "is not a model"),
+        ("simulate plant.npz data.csv --to pipe", "a pipe"),
         ("fit gone.csv --inputs u --outputs y --model plant.npz", "No such file"),
         ("simulate plant.npz data.csv --to link.csv", "would overwrite"),
         ("simulate plant.npz data.csv --to plant.npz", "would overwrite"),
@@ -226,9 +293,11 @@ def test_errors_are_one_line_and_harm_nothing(tmp_path, monkeypatch, capsys, com
     files = {
         "plant.npz": (FIXTURES / "plant_v1.npz").read_bytes(),
         "data.csv": b"u,y\n1,2\n2,3\n3,5\n",
+        "book.xlsx": b"PK\5\6" + bytes(18),
     }
     for name, content in files.items():
         Path(name).write_bytes(content)
+    os.mkfifo("pipe")
     Path("link.csv").hardlink_to("data.csv")
     assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()

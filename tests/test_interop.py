@@ -1,3 +1,5 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,6 +94,9 @@ def test_onnxruntime_gives_our_outputs_and_states(tmp_path, layers):
     onnx.checker.check_model(graph, full_check=True)
     assert not {"Loop", "Scan"} & {node.op_type for node in graph.graph.node}
     session = runtime.InferenceSession(tmp_path / "model.onnx")
+    stored = session.get_modelmeta().custom_metadata_map
+    for i, start in enumerate(jax.tree.leaves(model.initial_state(params, 1))):
+        assert json.loads(stored[f"state_{i}"]) == start[0].tolist()
     for rows, steps in [(1, 1), (3, 7)]:
         leaves, tree = jax.tree.flatten(model.initial_state(params, rows))
         start = {f"state_{i}": normal(i, *x.shape).astype("f4") for i, x in enumerate(leaves)}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import Odd, assert_close, assert_equal, random_params
+from helpers import KEY, Odd, assert_close, assert_equal, random_params
 
 import jax_bptt as jb
 
@@ -72,6 +72,35 @@ def test_own_cells_and_activations_load_when_supplied(tmp_path):
     assert_equal(loaded[1], params)
 
 
+def test_weights_need_not_grow_linearly_with_the_features(tmp_path):
+    class Pairs(jb.Cell):
+        def init(self, key, input_size):
+            return {"W": jnp.ones((input_size**2, self.size))}
+
+        def step(self, params, state, inputs):
+            return state + jnp.outer(inputs, inputs).ravel() @ params["W"]
+
+    model = jb.Network(Pairs(2))
+    jb.save(tmp_path / "pairs.npz", model, model.init(KEY, 4))
+    assert jb.load(tmp_path / "pairs.npz", [Pairs])[1][0]["W"].shape == (16, 2)
+
+
+def test_a_cell_with_its_own_init_is_supplied_as_an_instance(tmp_path):
+    class Scaled(jb.Cell):
+        def __init__(self, size, gain=1.0):
+            super().__init__(size)
+            self.gain = gain
+
+        def step(self, params, state, inputs):
+            return self.gain * jb.cells.affine(params, state, inputs)
+
+    model = jb.Network(Scaled(2, 0.5))
+    jb.save(tmp_path / "own.npz", model, model.init(KEY, 1))
+    assert jb.load(tmp_path / "own.npz", [Scaled(2, 0.5)])[0] == model
+    with pytest.raises(ValueError, match="Supply an instance"):
+        jb.load(tmp_path / "own.npz", [Scaled])
+
+
 def test_a_namesake_is_not_taken_for_the_built_in(tmp_path):
     @dataclasses.dataclass(frozen=True)
     class GRU(jb.GRU):
@@ -132,7 +161,7 @@ class Trap:
     ("header", "arrays", "message"),
     [
         ({"version": 2}, {}, "version 2.*Upgrade"),
-        ({"kind": "checkpoint"}, {}, "holds a checkpoint"),
+        ({"kind": "plant"}, {}, "holds a plant"),
         ({"layers": [{"name": "os.system", "settings": {}}]}, {}, "'os.system'"),
         ({"layers": [{"name": "exp", "settings": {"x": 1}}]}, {}, "needs a layer"),
         ({}, {"params/0/W": np.zeros(2)}, r"params/0/W should be \(6, 2\)"),

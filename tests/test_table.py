@@ -123,3 +123,37 @@ def test_air_quality_as_published(data):
     assert found.values.shape == (9357, 2)
     assert found.values[0].tolist() == [2.6, 13.6]
     assert np.isnan(found.values).sum(0).tolist() == [1683, 366]
+
+
+@pytest.mark.parametrize(
+    ("names", "stamps", "expected"),
+    [
+        ("t", "0,5|1|2", [0.5, 1]),
+        ("Time [ms]", "10||30|40", [np.nan, np.nan, 10]),
+        ("time", "23:59|00:00|00:02", [60, 120]),
+        ("timestamp", "2024-01-02T10:00:00Z|2024-01-02T10:00:01Z|2024-01-02T10:00:03Z", [1, 2]),
+        ("Date;Time", "01/02/2024;23:58:00|01/02/2024;23:59:00|02/02/2024;00:00:00", [60, 60]),
+        ("Date;Time", "02/01/2024;23:58:00|02/01/2024;23:59:00|02/02/2024;00:00:00", [60, 60]),
+        ("Datum", "30.01.2024|31.01.2024|02.02.2024", [86_400, 172_800]),
+        ("Date;Time", "2024-01-13;22:00|2024-01-13;23:00|2024-01-15;00:00", [3600, 90_000]),
+        ("date", "20240130|20240131|20240201", [86_400, 86_400]),
+        ("time", "100058|100059|100100", [1, 1]),
+        ("time", "990|1,000|1,010", [10, 10]),
+        ("time", "12:59:59 PM|1:00:00 PM|1:00:01 PM", [1, 1]),
+        ("time", "10:00:00,5|10:00:01,0|10:00:01,5", [0.5, 0.5]),
+        ("Time;Date", "11:59 PM;3/4/24|12:00 AM;3/5/24|12:02 AM;3/5/24", [60, 120]),
+        ("Elapsed Time", "59:59.5|00:00.0|00:00.5", [0.5, 0.5]),
+        ("date", "30 Jan 2024|31 Jan 2024|02 Feb 2024", [86_400, 172_800]),
+        ("T", "3|2|1", None),
+        ("time", "3|9|1|5", None),
+        ("time", "early|late|later", None),
+    ],
+)
+def test_time_stamps(read, names, stamps, expected):
+    times = read(f"{names};u\n" + "".join(f"{x};7\n" for x in stamps.split("|")), ["u"]).times
+    np.testing.assert_equal(times if times is None else np.diff(times), expected)
+
+
+def test_a_column_in_use_is_no_clock_and_stamps_can_be_turned_off(read):
+    assert read("t,u\n3,1\n2,1\n1,1\n", ["u", "t"]).times is None
+    assert read("t,u\n3,1\n2,1\n1,1\n", ["u"], use_stamps=False).times is None

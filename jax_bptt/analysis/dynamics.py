@@ -13,7 +13,7 @@ from jax_bptt.cells.base import Cell, Params, State, cast_floats
 from jax_bptt.engine.flat import from_vector, to_vector
 from jax_bptt.network.batch import as_array
 from jax_bptt.network.layers import Bidirectional, Last
-from jax_bptt.network.model import Network
+from jax_bptt.network.model import Network, checked_sequences
 from jax_bptt.network.stack import Stack
 
 
@@ -70,7 +70,7 @@ def fixed_points(
     _require_one_way(model)
     if np.ndim(inputs := as_array("inputs", inputs)) != 1:
         raise ValueError(f"inputs must have shape (features,), but has shape {np.shape(inputs)}.")
-    model.checked(params, inputs[None, None], None, None, None)
+    checked_sequences(model, params, inputs[None, None], None, None, None)
     with jax.enable_x64(True):
         params, random = cast_floats(params, jnp.float64), np.random.default_rng(0)
         like = jax.tree.map(lambda x: x[0], model.initial_state(params, 1))
@@ -126,7 +126,7 @@ def lyapunov_spectrum(
         [[-0.1 -1. ]]
     """
     _require_one_way(model)
-    data = model.checked(params, inputs, state, None, None)
+    data = checked_sequences(model, params, inputs, state, None, None)
     rows, steps, _ = data.inputs.shape
     warmup = steps // 10 if warmup is None else warmup
     with jax.enable_x64(True):

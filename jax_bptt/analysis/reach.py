@@ -8,9 +8,10 @@ import numpy as np
 from jax_bptt.cells.base import Params, State
 from jax_bptt.losses import squared_error
 from jax_bptt.network.batch import Batch
+from jax_bptt.network.gradient import adjoint
 from jax_bptt.network.layers import Last
 from jax_bptt.network.model import Network
-from jax_bptt.network.objective import Objective, adjoint
+from jax_bptt.network.objective import Objective
 from jax_bptt.network.scoring import Loss, counted
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 Params = Any
@@ -132,3 +133,13 @@ def require_count(owner: object, name: str, least: int = 1) -> None:
             f"but got {value!r}."
         )
     object.__setattr__(owner, name, operator.index(value))
+
+
+def require_options(layer: Any) -> None:
+    """Check `activation` and `bias`, where a second size lands if it is given as in torch."""
+    activation, bias = getattr(layer, "activation", None), getattr(layer, "bias", True)
+    if not (activation is None or callable(activation)) or not isinstance(bias, bool | np.bool_):
+        raise ValueError(
+            f"In {layer}, activation must be a function and bias True or False. "
+            "A layer takes only its own size; that of its inputs goes to Network.init."
+        )

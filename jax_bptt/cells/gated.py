@@ -7,11 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
 
-from jax_bptt.cells.base import Cell, Params, affine
+from jax_bptt.cells.base import Cell, Params, affine, require_options
+
+
+class _Standard(Cell):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_options(self)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Elman(Cell):
+class Elman(_Standard):
     """x(k) = f(W x(k-1) + U u(k) + b).
 
     With no inputs and `bias=False` it is the network of `classic`, with the same `W`.
@@ -28,7 +34,7 @@ class Elman(Cell):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GRU(Cell):
+class GRU(_Standard):
     """The gated recurrent unit.
 
         r = sigmoid(W_r h + U_r u + b_r)
@@ -60,7 +66,7 @@ class GRU(Cell):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LSTM(Cell):
+class LSTM(_Standard):
     """Long short-term memory. The state is (h, c), and the output is h.
 
         i, f, g, o = W h + U u + b

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_bptt.cells.base import Cell, Params, affine
+from jax_bptt.cells.base import Cell, Params, affine, require_options
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +51,7 @@ class Leaky(Cell):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_options(self)
         for name in ("dt", "tau", "noise"):
             object.__setattr__(self, name, float(getattr(self, name)))
         if not 0 < self.dt <= self.tau:

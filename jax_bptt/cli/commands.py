@@ -13,32 +13,38 @@ import pandas as pd
 
 from jax_bptt.cli import plots
 from jax_bptt.cli.table import Table, as_text_cell, read_table
+from jax_bptt.identification import clock
 from jax_bptt.identification.identify import identify
-from jax_bptt.identification.plant import Plant, Scores
+from jax_bptt.identification.plant import HOLD, Plant, Scores
 from jax_bptt.identification.recordings import unbroken
-from jax_bptt.training.archive import replacing
+from jax_bptt.training import archive
 from jax_bptt.training.job import Interrupted
 
 
 def fit(options: argparse.Namespace) -> int:
     _check_paths([options.data], options.model, options.plot)
-    if options.model.exists() and options.model.read_bytes()[:2] not in (b"", b"PK"):
-        raise ValueError(f"{options.model} exists and is not a model. Choose another name.")
-    table = _read(options, options.inputs, options.outputs)
+    _require_no_other_file(options.model)
+    table = _read(options, options.inputs, options.outputs, options.missing)
     (u, y), names = _split(table, len(options.inputs))
+    frames = [pd.DataFrame(x, table.times, list(own)) for x, own in zip((u, y), names)]
+    path, status = options.model, 0
     try:
-        frames = (pd.DataFrame(x, columns=list(own)) for x, own in zip((u, y), names))
-        plant, status = identify(next(frames), next(frames), options.seed, quick=options.quick), 0
+        plant = identify(frames[0], frames[1], options.seed, quick=options.quick)
     except Interrupted as interrupted:
         if interrupted.plant is None:
             raise
         print("Interrupted; this is the best so far.")
         plant, status = interrupted.plant, 130
-    plant.save(options.model)
-    print(describe(plant), f"Saved {options.model}", sep="\n")
+        # It must not take the place of a finished model.
+        others = (path.with_stem(f"{path.stem}-interrupted-{n}") for n in itertools.count(1))
+        path = next(other for other in itertools.chain([path], others) if not other.exists())
+    dataclasses.replace(plant, missing=options.missing).save(path)
+    print(describe(plant), f"Saved {path}", sep="\n")
     if options.plot:
         simulated, warm = np.full_like(y, np.nan), np.zeros(len(y), bool)
-        for rows in unbroken(u):
+        even, places = clock.on_grid(u, clock.strides(frames[0]), 1)
+        for part in unbroken(even):
+            rows = slice(*places.searchsorted([part.start, part.stop]))
             simulated[rows], warm[rows][: plant.warmup] = plant.simulate(u[rows], y[rows]), True
         plots.compare(options.plot, table.first_row, names[1], simulated, y, warm)
     return status
@@ -52,13 +58,14 @@ def simulate(options: argparse.Namespace) -> int:
     for side, names, count in zip(("inputs", "outputs"), (inputs, outputs), counts):
         if len(names) != count:
             raise ValueError(f"The model has {count} {side}, so --{side} needs that many names.")
-    table = _read(options, inputs, outputs, optional=not options.outputs)
+    missing = plant.missing if options.missing is None else options.missing
+    table = _read(options, inputs, outputs, missing, optional=not options.outputs)
     (u, y), (inputs, outputs) = _split(table, len(inputs))
     if not (parts := unbroken(u)):
         raise ValueError("No row has all the inputs.")
 
     warmup = plant.warmup if options.warmup is None else options.warmup
-    simulated, delay = plant.simulate(u, y, warmup), plant.delays.max()
+    simulated, delay = plant.simulate(pd.DataFrame(u, table.times), y, warmup), plant.delays.max()
     if any((~np.isnan(y[:warmup][rows][delay:])).any() for rows in parts):
         print(f"The first {min(warmup, len(u))} rows set the initial state, and are not scored.")
     else:
@@ -66,6 +73,10 @@ def simulate(options: argparse.Namespace) -> int:
         print(f"Starting from rest: the warm-up has no measured output{late}.")
     if len(parts) > 1:
         print("After each gap it starts from rest. The rows of a gap get no output.")
+    if _jumps(table).size:
+        print(
+            f"It holds the inputs through a jump of up to {HOLD} samples, or else starts from rest."
+        )
     for name, x, least, most in zip(inputs, u.T, *plant.input_range):
         if outside := int(((x < least) | (x > most)).sum()):
             print(
@@ -113,10 +124,12 @@ def _read(
     options: argparse.Namespace,
     inputs: Sequence[str],
     outputs: Sequence[str],
+    missing: str | None,
     optional: bool = False,
 ) -> Table:
     needed, others = (inputs, outputs) if optional else ([*inputs, *outputs], [])
-    table = read_table(options.data, needed, others, options.rows, options.missing, options.decimal)
+    how = options.rows, missing, options.decimal, not options.no_stamps
+    table = read_table(options.data, needed, others, *how)
     (u, y), names = _split(table, len(inputs))
     rows = f"{table.first_row}:{table.first_row + len(u)}"
     print(f"Read rows {rows} of {options.data} ({table.layout}).")
@@ -128,7 +141,14 @@ def _read(
             print(f"  {side} {name}: {span}{missing}")
     if len(parts := unbroken(u)) > 1:
         print(f"Gaps in the inputs split it into {len(parts)} stretches.")
+    if (jumps := table.first_row + _jumps(table)).size:
+        more = f" ({len(jumps)} jumps in all)" if len(jumps) > 1 else ""
+        print(f"The time stamps jump after row {jumps[0]}{more}.")
     return table
+
+
+def _jumps(table: Table) -> np.ndarray:
+    return np.flatnonzero(clock.strides(pd.DataFrame(table.values, table.times)) != 1)
 
 
 def _split(table: Table, inputs: int) -> tuple[list[np.ndarray], list[tuple[str, ...]]]:
@@ -143,10 +163,19 @@ def _check_paths(read: list[Path], written: Path | None, plot: Path | None) -> N
         if path.resolve() == other.resolve() or (exist and path.samefile(other)):
             raise ValueError(f"Writing {path} would overwrite {other}. Choose another name.")
     for path in outputs:
-        if path.is_dir() or not path.resolve().parent.is_dir():
-            raise ValueError(f"Cannot write {path}: it must name a file in a folder that exists.")
+        archive.require_writable(path)
     if plot:
         plots.check_format(plot)
+
+
+def _require_no_other_file(model: Path) -> None:
+    try:
+        if model.exists() and model.stat().st_size:
+            archive.read(model, "plant")
+    except archive.FileError:
+        raise ValueError(
+            f"{model} exists and is not a model from fit. Choose another name."
+        ) from None
 
 
 def _write(path: Path, names: Sequence[str], values: np.ndarray) -> None:
@@ -155,6 +184,6 @@ def _write(path: Path, names: Sequence[str], values: np.ndarray) -> None:
     csv.writer(text, lineterminator="\n").writerows(
         itertools.chain([map(as_text_cell, names)], rows)
     )
-    with replacing(path) as file:
+    with archive.replacing(path) as file:
         file.write(text.getvalue().encode())
     print(f"Saved {path}")

@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="MARK",
             help="the decimal mark, if it is in doubt",
         )
+        add("--no-stamps", action="store_true", help="take the rows as evenly spaced")
         add("--plot", type=Path, metavar="FILE", help="draw measured against simulated")
     fit.add_argument("--model", type=Path, required=True, metavar="FILE", help="where to save it")
     fit.add_argument("--seed", type=int, default=0, help="the same seed gives the same model")

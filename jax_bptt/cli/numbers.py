@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-ABSENT = "", "nan", "-nan", "na", "n/a", "#n/a", "null"
 _SPACES = " '\u00a0\u202f\u2019"
+
+
+def absences(missing: str | None) -> list[str]:
+    """What stands for no measurement, in lower case."""
+    return ["", "nan", "-nan", "na", "n/a", "#n/a", "null", (missing or "").strip().lower()]
 
 
 def _number(mark: str) -> str:
@@ -20,6 +24,11 @@ def _number(mark: str) -> str:
 
 def is_number(cell: str) -> bool:
     return any(re.fullmatch(_number(mark), cell) for mark in ".,")
+
+
+def read_with(column: Any, mark: str) -> np.ndarray:
+    """A column of text, with NaN for all that is not a number with this decimal mark."""
+    return _plain(column, column.str.fullmatch(_number(mark)).to_numpy(bool), mark)
 
 
 def to_numbers(
@@ -34,8 +43,7 @@ def to_numbers(
 
     All rows help to tell the mark, but only the chosen ones must be numbers.
     """
-    absences = [*ABSENT, *([] if missing is None else [missing.strip().lower()])]
-    absent = {place: cells[place].str.lower().isin(absences).to_numpy() for place in cells}
+    absent = {place: cells[place].str.lower().isin(absences(missing)).to_numpy() for place in cells}
     fits = {
         place: {
             m: cells[place].str.fullmatch(_number(m)).to_numpy(bool) & ~absent[place] for m in ".,"
@@ -67,18 +75,11 @@ def to_numbers(
         refuse(
             place, ~(fits[place][mark] | absent[place]), f"is not a number with a decimal {name}."
         )
-        values = np.full(len(column), np.nan)
-        values[fits[place][mark]] = _plain(column[fits[place][mark]], mark)
+        values = _plain(column, fits[place][mark], mark)
         refuse(place, np.isinf(values), "is too large.")
         if missing is not None and is_number(missing.strip()):
-            own = (
-                mark
-                if re.fullmatch(_number(mark), missing.strip())
-                else "."
-                if mark == ","
-                else ","
-            )
-            values[values == _plain(pd.Series([missing.strip()]), own)[0]] = np.nan
+            own = next(m for m in (mark, *".,") if re.fullmatch(_number(m), missing.strip()))
+            values[values == read_with(pd.Series([missing.strip()]), own)[0]] = np.nan
         numbers[place] = values[rows]
     return numbers, decimal or ("," if "," in in_file else ".")
 
@@ -95,7 +96,10 @@ def _mark(column: Any, own: set[str], in_file: set[str], separator: str) -> str:
     return "." if used == {"."} and separator == "," and not in_file else ""
 
 
-def _plain(column: Any, mark: str) -> np.ndarray:
+def _plain(column: Any, fits: np.ndarray, mark: str) -> np.ndarray:
+    """The cells that fit as numbers, and NaN for the others."""
     dropped = dict.fromkeys(_SPACES + ("," if mark == "." else "."))
     table = str.maketrans({**dropped, mark: ".", "\u2212": "-"})
-    return column.str.translate(table).to_numpy(object).astype(float)
+    values = np.full(len(column), np.nan)
+    values[fits] = column[fits].str.translate(table).to_numpy(object).astype(float)
+    return values

@@ -33,10 +33,8 @@ def compare(
     # Column names are text, whatever dollar signs they hold.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure((10, 0.8 + 1.3 * sum(heights)), layout="constrained")
-        panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[
-            :, 0
-        ]
-        axes = iter(panels)
+        grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)
+        axes = iter(grid[:, 0])
         for name, ours, theirs, has in zip(names, simulated.T, measured.T, known.T):
             ax = next(axes)
             if has.any():
@@ -53,7 +51,7 @@ def compare(
                 shade = {"color": "C1", "alpha": 0.15, "linewidth": 0, "label": "warm-up"}
                 ax.fill_between(rows, 0, 1, warm, transform=ax.get_xaxis_transform(), **shade)
             ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderpad=0)
-        panels[-1].set_xlabel("data row")
+        grid[-1, 0].set_xlabel("data row")
         with replacing(path) as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)

@@ -31,16 +31,19 @@ class Header(NamedTuple):
 
 
 def data_cells(
-    text: str, header: Header, places: Sequence[int], absences: Sequence[str]
+    text: str, header: Header, places: list[int], others: list[int], absences: Sequence[str]
 ) -> tuple[Any, list[str]]:
-    """The data rows as a frame of text by line number and place, and what was left out."""
+    """The data rows as a frame of text by line number and place, and what was left out.
+
+    It has the columns `places`, which must hold numbers, and the `others`.
+    """
     body, separator = text[header.end :].rstrip("\0\x1a"), header.separator
     lines, filled, tail = _survey(body, header)
     names = separator.join(map(str, range(header.width)))
     cells: Any = pd.read_csv(
         io.BytesIO(f"{names}\n{body}".encode()),
         sep=separator,
-        usecols=list(places),
+        usecols=sorted({*places, *others}),
         index_col=False,
         dtype=str,
         na_filter=False,
@@ -51,7 +54,7 @@ def data_cells(
     cells.index = lines[: len(cells)]
 
     def is_units(row: int) -> bool:
-        words = [x for x in cells.iloc[row] if x.lower() not in absences and x != "1"]
+        words = [x for x in cells.iloc[row][places] if x.lower() not in absences and x != "1"]
         return bool(words) and not any(map(is_number, words))
 
     units = next((n for n, row in enumerate(filled[: _MOST_UNITS + 1]) if not is_units(row)), 0)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import charset_normalizer
 import numpy as np
 
-from jax_bptt.cli.numbers import ABSENT, is_number, to_numbers
+from jax_bptt.cli.numbers import absences, is_number, to_numbers
 from jax_bptt.cli.rows import Header, data_cells
+from jax_bptt.cli.stamps import stamp_places, to_seconds
 
 MOST_BYTES, MOST_ROWS = 500_000_000, 5_000_000
 _HEADER_WITHIN = 200
@@ -28,12 +29,14 @@ class Table(NamedTuple):
     Attributes:
         names: as the file spells them.
         values: (rows, names), with NaN where a value is missing.
+        times: each row's time stamp, if the file has a clock.
         first_row: the number of the first among the file's data rows.
         layout: how the file was understood, in words.
     """
 
     names: tuple[str, ...]
     values: np.ndarray
+    times: np.ndarray | None
     first_row: int
     layout: str
 
@@ -45,18 +48,19 @@ def read_table(
     rows: slice = slice(None),
     missing: str | None = None,
     decimal: str | None = None,
+    use_stamps: bool = True,
 ) -> Table:
     """The columns `needed`, then the `optional` ones, which are all NaN if they are absent."""
-    text = _read_text(path, [*needed, *optional])
-    header = _find_header(path, text, needed)
     asked = [*needed, *optional]
+    text = _read_text(path, asked)
+    header = _find_header(path, text, needed)
     places = [_place(header.cells, name) for name in asked]
     found = [place for place in places if place is not None]
     if len(set(found)) < len(found):
         raise ValueError(f"The same column is named twice among {', '.join(map(repr, asked))}.")
-    absences = [*ABSENT, *([] if missing is None else [missing.strip().lower()])]
+    stamps = [i for i in stamp_places(header.cells) if use_stamps and i not in found]
     try:
-        cells, notes = data_cells(text, header, found, absences)
+        cells, notes = data_cells(text, header, found, stamps, absences(missing))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     first, stop = rows.start or 0, len(cells) if rows.stop is None else rows.stop
@@ -68,19 +72,21 @@ def read_table(
         return f"{path}, line {cells.index[row]} (data row {row}), column {header.cells[place]!r}"
 
     chosen = slice(first, stop)
-    numbers, mark = to_numbers(cells, chosen, header.separator, decimal, missing, where)
+    numbers, mark = to_numbers(cells[found], chosen, header.separator, decimal, missing, where)
     absent = np.full(stop - first, np.nan)
     values = np.column_stack([absent if place is None else numbers[place] for place in places])
     names = tuple(name if i is None else header.cells[i] for name, i in zip(asked, places))
     separator = _SEPARATORS[header.separator] if len(header.cells) > 1 else "one column"
     layout = [separator, f"names on line {header.line}"]
+    times = to_seconds(cells[stamps].iloc[chosen])
     layout += ["decimal commas"] * (mark == ",") + notes
+    layout += ["time stamps" + " not understood" * (times is None)] * bool(stamps)
     if len(values) > 10 and _is_total(values[:, [place is not None for place in places]]):
         raise ValueError(
             f"{path}, line {cells.index[stop - 1]} holds the sums of the rows above it. "
             f"Leave it out with --rows {first}:{stop - 1}."
         )
-    return Table(names, values, first, ", ".join(layout))
+    return Table(names, values, times, first, ", ".join(layout))
 
 
 def as_text_cell(name: str) -> str:

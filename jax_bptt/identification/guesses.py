@@ -92,11 +92,8 @@ def lags(
     parts: Sequence[Stretch], size: int, start_count: int, random: np.random.Generator
 ) -> Linear:
     """Lags from quick to slow. They find slow dynamics, which `subspace` cannot see under noise."""
-    longest, inputs, outputs = (
-        max(len(p.u) for p in parts),
-        parts[0].u.shape[1],
-        parts[0].y.shape[1],
-    )
+    longest = max(len(part.u) for part in parts)
+    inputs, outputs = parts[0].u.shape[1], parts[0].y.shape[1]
     rates = np.geomspace(min(4 / longest, 0.5), 1, size + 1)[:-1]
     B = np.sqrt(rates[:, None] * rates.max()) * random.choice([-1, 1], (size, inputs))
     C, starts = np.zeros((outputs, size)), np.zeros((start_count, size))
@@ -114,11 +111,8 @@ def _windows(
 
     def filled(column: np.ndarray) -> np.ndarray:
         known = np.flatnonzero(~np.isnan(column))
-        return (
-            np.interp(range(len(column)), known, column[known])
-            if len(known)
-            else np.zeros(len(column))
-        )
+        steps = range(len(column))
+        return np.interp(steps, known, column[known]) if len(known) else np.zeros(len(steps))
 
     def window(x: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
         return np.stack([shifted(x, -offset)[::every] for offset in offsets], 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_bptt.cells import StateSpace
 from jax_bptt.identification import recordings
-from jax_bptt.identification.plant import Members, Plant, Scores
+from jax_bptt.identification.plant import Members, Plant, Scores, full_precision
 from jax_bptt.identification.problem import Candidate, Problem
 from jax_bptt.identification.recordings import Scaling, Stretch
 from jax_bptt.identification.search import Search
@@ -32,8 +32,8 @@ def identify(
 
     Args:
         inputs: (time,) or (time, inputs), evenly sampled and in any units; or a list of such
-            arrays for several recordings. A NaN is a gap, which splits the recording.
-            The column names of a pandas frame are kept, and matched in later calls.
+            arrays for several recordings. A NaN is a gap, which splits the recording, and so
+            is a jump in a pandas index. Column names are kept, and matched in later calls.
         outputs: likewise. A NaN is a missing measurement.
         seed: the same seed gives the same model on the same machine.
         quick: try only one nonlinear size, with two starts.
@@ -71,7 +71,7 @@ def identify(
 
     # Short recordings leave more to chance, and are quick to fit again.
     starts = 2 if quick or sum(len(part.u) for part in parts) > 5000 else 4
-    with progress_bar(progress, unit=" fits") as bar:
+    with progress_bar(progress, unit=" fits") as bar, full_precision():
         search = Search(scaled(parts), jax.random.key(seed), bar)
         try:
             search.fit_linear(quick)

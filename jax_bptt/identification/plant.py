@@ -12,6 +12,7 @@ from jax import Array
 
 from jax_bptt.analysis.least_squares import least_squares
 from jax_bptt.cells.base import Params
+from jax_bptt.identification import clock
 from jax_bptt.identification.recordings import Scaling, by_names, columns, shifted, unbroken
 from jax_bptt.network import shapes
 from jax_bptt.network.model import Network
@@ -20,7 +21,14 @@ from jax_bptt.training.archive import PathLike
 from jax_bptt.training.description import describe, rebuild
 
 WARMUP = 50
+HOLD = 10
+"""A simulation holds the last input through a jump in time of up to so many samples."""
 _FAR, _LOST = 100, 1e4  # In standard deviations of the recorded outputs.
+
+
+def full_precision() -> Any:
+    """Accelerators would round products to three digits or so, and with that a slow pole to 1."""
+    return jax.default_matmul_precision("highest")
 
 
 class Scores(NamedTuple):
@@ -78,6 +86,7 @@ class Plant:
         input_names: the names of the columns, if they had any.
         output_names: likewise.
         flat: whether the one output was given as (time,), and so is returned.
+        missing: what stood for no measurement in the file, if the command line was told.
     """
 
     model: Network = dataclasses.field(repr=False)
@@ -91,6 +100,7 @@ class Plant:
     input_names: tuple[str, ...] = ()
     output_names: tuple[str, ...] = ()
     flat: bool = False
+    missing: str | None = None
 
     @property
     def is_linear(self) -> bool:
@@ -106,12 +116,14 @@ class Plant:
 
         The first `warmup` rows of the measured `outputs` set the initial state, and
         later ones are never read. Without any, it starts from rest. Rows with a missing
-        input give NaN, and after them it starts from rest again.
+        input give NaN, and after them it starts from rest again. So it does after a jump
+        in a pandas index, except that it holds the last input through up to ten samples.
         """
-        u, y = self._scaled(inputs, outputs, self.warmup if warmup is None else warmup)
-        result, parts = np.full((len(u), len(self.output_scaling.mean)), np.nan), unbroken(u)
-        for rows in parts:
+        u, y, places = self._scaled(inputs, outputs, self.warmup if warmup is None else warmup)
+        result = np.full((len(u), len(self.output_scaling.mean)), np.nan)
+        for rows in unbroken(u):
             result[rows] = self._from_start(u[rows], y[rows])[0]
+        result, u = result[places], u[places]
         if (lost := ~(abs(result) < _LOST).all(1) & ~np.isnan(u).any(1)).any():
             warnings.warn(f"The simulation diverges at sample {lost.argmax()}.", stacklevel=2)
         result = self.output_scaling.from_unit(result)
@@ -124,7 +136,7 @@ class Plant:
 
     def warm_up(self, inputs: Any, outputs: Any) -> PlantState:
         """The state after these samples, chosen to fit their measured outputs."""
-        u, y = self._scaled(inputs, outputs, len(inputs))
+        u, y, _ = self._scaled(inputs, outputs, len(inputs))
         if not len(u) or np.isnan(u).any():
             raise ValueError("warm_up needs one or more samples, with no input missing.")
         recent = np.arange(len(u) - self.delays.max(), len(u)).clip(0)
@@ -152,24 +164,34 @@ class Plant:
         with archive.explaining_damage(path):
             model = rebuild(header["layers"], ())
             like = _template(model, len(arrays["plant/delays"]), len(arrays["plant/members/noise"]))
-            names: Any = {name: tuple(header[name]) for name in ("input_names", "output_names")}
-            return Plant(
-                model, **archive.restore("plant", like, arrays), **names, flat=header["flat"]
-            )
+            own = {name: header[name] for name in _IN_HEADER}
+            own |= {name: tuple(x) for name, x in own.items() if isinstance(x, list)}
+            return Plant(model, **archive.restore("plant", like, arrays), **own)
 
-    def _scaled(self, inputs: Any, outputs: Any, warmup: int) -> tuple[np.ndarray, np.ndarray]:
+    def _scaled(self, inputs: Any, outputs: Any, warmup: int) -> tuple[np.ndarray, ...]:
+        """The inputs and the warm-up's outputs on an even grid, and the given rows' places."""
         if warmup < 0:
             raise ValueError(f"warmup must be zero or more, but got {warmup}.")
-        u = columns("inputs", by_names(inputs, self.input_names), len(self.delays))
+        u = columns("inputs", by_names("inputs", inputs, self.input_names), len(self.delays))
         y = np.zeros((0, len(self.output_scaling.mean)))
         if outputs is not None:
             if len(outputs) > len(u):
                 raise ValueError(f"outputs has {len(outputs)} samples, but inputs only {len(u)}.")
-            y = columns("outputs", by_names(outputs, self.output_names)[:warmup], y.shape[1])
-        return self.input_scaling.to_unit(u), self.output_scaling.to_unit(y)
+            outputs = by_names("outputs", outputs, self.output_names)
+            y = columns("outputs", getattr(outputs, "iloc", outputs)[:warmup], y.shape[1])
+        u, places = clock.on_grid(u, clock.strides(inputs), HOLD)
+        measured = np.full((places[: len(y)].max(initial=-1) + 1, y.shape[1]), np.nan)
+        measured[places[: len(y)]] = y
+        return self.input_scaling.to_unit(u), self.output_scaling.to_unit(measured), places
 
     def _sample(self, inputs: Any) -> np.ndarray:
-        u = self._scaled(np.reshape(inputs, (1, -1)), None, 0)[0]
+        if hasattr(inputs, "iloc"):  # A row of a frame has the names as its index.
+            row = inputs.to_frame().T if inputs.ndim == 1 else inputs
+        else:
+            row = np.reshape(inputs, (1, -1))
+        u = self._scaled(row, None, 0)[0]
+        if len(u) != 1:
+            raise ValueError(f"Expected one sample of the inputs, but got {len(u)}.")
         if np.isnan(u).any():
             raise ValueError(f"No input may be missing, but got {inputs}.")
         return u
@@ -187,7 +209,7 @@ class Plant:
         return np.asarray(outputs)[: len(u)], states
 
 
-_IN_HEADER = "input_names", "output_names", "flat"
+_IN_HEADER = "input_names", "output_names", "flat", "missing"
 _IN_ARRAYS = (
     *("members", "input_scaling", "output_scaling", "delays", "input_range"),
     *("held_out", "linear_held_out"),
@@ -204,6 +226,7 @@ def _template(model: Network, inputs: int, count: int) -> dict[str, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@full_precision()
 def _run(
     model: Network, params: Params, states: Array, u: Array, length: Array
 ) -> tuple[Array, Array]:
@@ -219,6 +242,7 @@ def _run(
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@full_precision()
 def _at_rest(model: Network, members: Members, u: Array) -> Array:
     """An integrator has no one resting state, so a slight pull to the mean state decides."""
     cell: Any = model.layers[0]
@@ -233,14 +257,14 @@ def _at_rest(model: Network, members: Members, u: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@full_precision()
 def _fitting(model: Network, members: Members, rest: Array, u: Array, y: Array) -> Array:
     """The likeliest initial states, given that states are of unit size and outputs noisy."""
 
     def member(params: Params, noise: Array, rest: Array) -> Array:
         def residuals(x: Array) -> Array:
-            misses = (model.apply(params, u[None], (x[None],))[0][0] - y.astype(x.dtype)) / noise[
-                None
-            ]
+            outputs = model.apply(params, u[None], (x[None],))[0][0]
+            misses = (outputs - y.astype(x.dtype)) / noise[None]
             return jnp.append(jnp.where(jnp.isnan(y), 0, misses), x)
 
         search = jax.vmap(lambda x: least_squares(residuals, x, 50))

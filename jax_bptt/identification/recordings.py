@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_bptt.identification import clock
 from jax_bptt.network.batch import refuse
 
 HELD_OUT = 0.25
@@ -75,9 +76,17 @@ def names_of(x: Any) -> tuple[str, ...]:
     return names if all(isinstance(name, str) for name in names) else ()
 
 
-def by_names(x: Any, names: Sequence[str]) -> Any:
-    """A frame that has columns of these names, as those columns in this order."""
-    return x[list(names)] if names and hasattr(x, "columns") and {*names} <= {*x.columns} else x
+def by_names(name: str, x: Any, names: Sequence[str]) -> Any:
+    """A frame with named columns, as the columns of these names in this order."""
+    labels = [label for label in getattr(x, "columns", ()) if isinstance(label, str)]
+    if not names or not labels or len(names) == len(x.columns) == 1:
+        return x
+    if absent := [own for own in names if own not in x.columns]:
+        raise ValueError(
+            f"{name} has no column {absent[0]!r}, but {list(x.columns)}. "
+            "To take columns in their order, give an array."
+        )
+    return x[list(names)]
 
 
 def listed(x: Any) -> list[Any]:
@@ -88,21 +97,25 @@ def listed(x: Any) -> list[Any]:
 
 
 def paired(inputs: Any, outputs: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each recording's inputs and outputs, with a row of NaN where its time stamps jump."""
     us, ys = listed(inputs), listed(outputs)
     if len(us) != len(ys):
         raise ValueError(f"There are {len(us)} recordings of inputs, but {len(ys)} of outputs.")
-    us, ys = ([by_names(x, names_of(xs[0])) for x in xs] for xs in (us, ys))
-    widths = columns("inputs", us[0]).shape[1], columns("outputs", ys[0]).shape[1]
-    if not all(widths):
-        raise ValueError("There must be at least one input and one output.")
-    pairs = [
-        (columns("inputs", u, widths[0]), columns("outputs", y, widths[1])) for u, y in zip(us, ys)
-    ]
-    for u, y in pairs:
+    names, pairs = (names_of(us[0]), names_of(ys[0])), list[tuple[np.ndarray, np.ndarray]]()
+    for given in zip(us, ys):
+        widths = [x.shape[1] for x in pairs[0]] if pairs else [None, None]
+        u, y = (
+            columns(side, by_names(side, x, own), width)
+            for side, x, own, width in zip(("inputs", "outputs"), given, names, widths)
+        )
+        if not u.shape[1] or not y.shape[1]:
+            raise ValueError("There must be at least one input and one output.")
         if len(u) != len(y):
             raise ValueError(
                 f"inputs has {len(u)} samples, but outputs has {len(y)}. Time comes first."
             )
+        strides = clock.strides(given[0] if hasattr(given[0], "iloc") else given[1])
+        pairs.append((clock.on_grid(u, strides, 1)[0], clock.on_grid(y, strides, 1)[0]))
     return pairs
 
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from jax_bptt.identification import guesses
 from jax_bptt.identification.guesses import Linear
+from jax_bptt.identification.plant import full_precision
 from jax_bptt.identification.problem import Candidate, Problem
 from jax_bptt.identification.recordings import Stretch
 
@@ -161,7 +162,7 @@ class Search:
         keys = [jax.random.fold_in(self._key, self._jobs + i) for i in range(len(jobs))]
         self._jobs += len(jobs)
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            futures = [pool.submit(function, *job) for job in zip(jobs, keys)]
+            futures = [pool.submit(full_precision()(function), *job) for job in zip(jobs, keys)]
             try:
                 for future in futures:
                     future.result()

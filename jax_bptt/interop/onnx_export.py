@@ -1,5 +1,6 @@
 """Networks as ONNX graphs of ONNX's own recurrent operators."""
 
+import json
 from typing import Any
 
 import jax
@@ -24,8 +25,9 @@ def to_onnx(model: Network, params: Params, path: PathLike | None = None) -> Any
 
     The graph takes `inputs` (batch, time, features) and `state_0`, `state_1`, ..., which are
     the leaves of the network's state, each (batch, size). It gives `outputs` and
-    `next_state_0`, .... Batch and time are free. `Dropout` is left out. With a `path`, the
-    graph is also written there.
+    `next_state_0`, .... Batch and time are free. The metadata hold the row to start each
+    state from, as JSON under its name. `Dropout` is left out. With a `path`, the graph is
+    also written there.
     """
     import onnx
     from onnx import helper
@@ -62,6 +64,8 @@ def to_onnx(model: Network, params: Params, path: PathLike | None = None) -> Any
         opset_imports=[helper.make_opsetid("", _OPSET)],
         producer_name="jax_bptt",
     )
+    starts = enumerate(jax.tree.leaves(model.initial_state(params, 1)))
+    helper.set_model_props(result, {f"state_{i}": json.dumps(x[0].tolist()) for i, x in starts})
     if path is not None:
         with replacing(path) as file:
             file.write(result.SerializeToString())

@@ -40,7 +40,7 @@ def _cell(module: Any) -> Cell:
     name = type(module).__name__
     if kind is None:
         raise ValueError(f"from_torch takes nn.RNN, nn.GRU or nn.LSTM, but got {name}.")
-    if type(module).forward is not kind.forward:
+    if type(module).forward is not kind.forward or "forward" in vars(module):
         raise ValueError(f"{name} has its own forward method, which from_torch cannot follow.")
     if module._forward_hooks or module._forward_pre_hooks:
         raise ValueError(f"{name} has forward hooks, which from_torch cannot follow. Remove them.")
@@ -48,8 +48,8 @@ def _cell(module: Any) -> Cell:
         raise ValueError(f"from_torch does not support proj_size, which is {module.proj_size}.")
     if kind is nn.RNN:
         activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[str(module.nonlinearity)]
-        return Elman(module.hidden_size, activation, module.bias)
-    return (GRU if kind is nn.GRU else LSTM)(module.hidden_size, module.bias)
+        return Elman(module.hidden_size, activation, bool(module.bias))
+    return (GRU if kind is nn.GRU else LSTM)(module.hidden_size, bool(module.bias))
 
 
 def _weights(module: Any, suffix: str) -> Params:

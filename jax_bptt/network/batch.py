@@ -30,17 +30,33 @@ class Batch(NamedTuple):
 
 
 def as_array(name: str, x: Any) -> Any:
-    """`x` as an array of numbers. A concrete one stays concrete, so that it can be checked."""
+    """`x` as an array of numbers, with NaN where it is masked.
+
+    A concrete one stays concrete, so that it can be checked.
+    """
     if x is None:
         return x
+    if isinstance(x, Batch):
+        raise ValueError(f"{name} must be an array, such as batch.inputs, but is a whole Batch.")
     try:
-        traced = isinstance(x, list | tuple) and any(map(is_traced, jax.tree.leaves(x)))
-        array = x if isinstance(x, jax.Array) else jnp.asarray(x) if traced else np.asarray(x)
+        array = _as_plain_array(x)
     except ValueError as error:
         raise ValueError(f"{name} has rows of unequal length. Use jb.pad for those.") from error
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, np.bool_)):
         raise ValueError(f"{name} must be an array of real numbers, but has dtype {array.dtype}.")
     return array
+
+
+def _as_plain_array(x: Any) -> Any:
+    if isinstance(x, jax.Array):
+        return x
+    parts = jax.tree.leaves(x) if isinstance(x, list | tuple) else [x]
+    if any(map(is_traced, parts)):
+        return jnp.asarray(x)
+    if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
+        masked = np.ma.asarray(x)
+        return np.where(masked.mask, np.nan, masked.data)
+    return np.asarray(x)
 
 
 def is_traced(x: Any) -> bool:
@@ -52,10 +68,14 @@ def is_concrete(*arrays: Any) -> bool:
     return not any(is_traced(x) or not getattr(x, "is_fully_addressable", True) for x in arrays)
 
 
-def expect_shape(name: str, x: Any, *allowed: tuple[int, ...], meaning: str) -> None:
+def expect_shape(
+    name: str, x: Any, *allowed: tuple[int, ...], meaning: str, advice: str = ""
+) -> None:
     if x.shape not in allowed:
         options = " or ".join(map(str, allowed))
-        raise ValueError(f"{name} must have shape {options}, {meaning}, but has shape {x.shape}.")
+        raise ValueError(
+            f"{name} must have shape {options}, {meaning}, but has shape {x.shape}.{advice}"
+        )
 
 
 def refuse(name: str, x: Any, wrong: np.ndarray, expected: str) -> None:

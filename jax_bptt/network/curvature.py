@@ -9,13 +9,12 @@ from jax import Array, lax
 from jax_bptt.cells.base import Params
 from jax_bptt.engine.flat import from_vector, to_vector
 from jax_bptt.network import rtrl, scoring
-from jax_bptt.network.layers import Bidirectional, Last
+from jax_bptt.network.layers import Bidirectional
 from jax_bptt.network.methods import BPTT
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples
 from jax_bptt.network.stack import Readout
 from jax_bptt.network.system import System
-from jax_bptt.network.unroll import unroll
 
 
 def normal_equations(model: Network, params: Params, examples: Examples) -> tuple[Array, Array]:
@@ -55,10 +54,8 @@ def _residuals(model: Network, params: Params, examples: Examples) -> System:
         )
         return jnp.where(counts, (output - target) * (1 if weight is None else jnp.sqrt(weight)), 0)
 
-    given = examples.targets, examples.weights
-    series, rows = (None, given) if Last() in model.layers else (given, None)
-    readout = Readout(lambda _, y, __, *rest: residual(y, *rest), residual, series, rows, False)
-    return unroll(model.layers, params, examples.sequences, BPTT(), readout)
+    readout = Readout(lambda _, y, __, *rest: residual(y, *rest), residual, holds_state=False)
+    return examples.system(model, params, BPTT(), readout)
 
 
 def _products(r: Array, J: Array) -> tuple[Array, Array]:

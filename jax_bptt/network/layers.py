@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_bptt.cells.base import Cell, Layer, Params, require_count, unit_gain
+from jax_bptt.cells.base import Cell, Layer, Params, require_count, require_options, unit_gain
 
 
 class Stateless(Layer):
@@ -29,6 +29,7 @@ class Dense(Stateless):
 
     def __post_init__(self) -> None:
         require_count(self, "size")
+        require_options(self)
 
     def init(self, key: Array, input_size: int) -> Params:
         W = unit_gain(key, self.size, input_size)

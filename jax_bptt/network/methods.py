@@ -65,6 +65,10 @@ class BPTT(Method):
             return _adjoint_scan(system, params, start, total, self.checkpoint)
 
 
+def summed(results: Any) -> Any:
+    return jax.tree.map(lambda y: y.sum(dtype=y.dtype), results)
+
+
 def _adjoint_scan(
     system: System, params: Params, start: Any, total: bool, checkpoint: Checkpoint
 ) -> tuple[Any, Any]:
@@ -73,7 +77,7 @@ def _adjoint_scan(
         carry, results = system.each_row(
             lambda row, x, u: system.step(params, row, x, k, u), carry, series
         )
-        return carry, jax.tree.map(lambda y: y.sum(dtype=y.dtype), results) if total else results
+        return carry, summed(results) if total else results
 
     inputs = system.times[None], system.series
     carry, results = scan_along(1, step, start, inputs, checkpoint=checkpoint, total=total)

@@ -69,7 +69,7 @@ class Network:
             key: turns on dropout and noise.
             method: how to run it, and how `jax.grad` differentiates it.
         """
-        data = self.checked(params, inputs, state, lengths, resets)
+        data = checked_sequences(self, params, inputs, state, lengths, resets)
         return _run(self, params, data, key, method, _OUTPUTS)
 
     def states(
@@ -86,7 +86,7 @@ class Network:
 
         The arguments are those of `apply`.
         """
-        data = self.checked(params, inputs, state, lengths, resets)
+        data = checked_sequences(self, params, inputs, state, lengths, resets)
         return _run(self, params, data, key, method, _STATES)[0]
 
     def initial_state(self, params: Params, batch_size: int) -> State:
@@ -100,35 +100,33 @@ class Network:
 
         return tuple(of(*pair) for pair in zip(self.layers, params) if is_recurrent(pair[0]))
 
-    def output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of the outputs, for inputs of shape (batch, time, features)."""
-        batch, steps, features = input_shape
-        size = shapes.output_size(self.layers, features)
-        return (batch, size) if Last() in self.layers else (batch, steps, size)
 
-    def checked(
-        self, params: Params, inputs: Any, state: State, lengths: Any, resets: Any
-    ) -> Sequences:
-        """The arguments of `apply` as arrays, or a `ValueError` that says what is wrong."""
-        inputs, first = checks.as_array("inputs", inputs), self.layers[0]
-        if isinstance(first, Embed) and jnp.ndim(inputs) == 2:
-            inputs = inputs[..., None]
-        if jnp.ndim(inputs) != 3:
-            raise ValueError(
-                f"inputs must have shape (batch, time, features), but has shape "
-                f"{jnp.shape(inputs)}. inputs[None] adds a batch; inputs[..., None] a feature."
-            )
-        if (size := shapes.input_size_of(self.layers, params, inputs.shape[2])) != inputs.shape[2]:
-            raise ValueError(
-                f"These params are for inputs with {size} features, but inputs has shape "
-                f"{inputs.shape}, which is (batch, time, features)."
-            )
-        lengths, resets = checks.checked_timing(inputs.shape, lengths, resets)
-        if isinstance(first, Embed):
-            _check_tokens(first, inputs, lengths)
-        if state is not None:
-            state = _checked_state(self, params, state, len(inputs))
-        return Sequences(inputs, lengths, resets, state=state)
+def checked_sequences(
+    model: Network, params: Params, inputs: Any, state: State, lengths: Any, resets: Any
+) -> Sequences:
+    """The arguments of `apply` as arrays, or a `ValueError` that says what is wrong."""
+    first = model.layers[0]
+    if isinstance(first, Embed) and isinstance(inputs, np.ma.MaskedArray):
+        inputs = np.where(inputs.mask, np.int8(-1), inputs.data)  # No token, except as padding.
+    inputs = checks.as_array("inputs", inputs)
+    if isinstance(first, Embed) and jnp.ndim(inputs) == 2:
+        inputs = inputs[..., None]
+    if jnp.ndim(inputs) != 3:
+        raise ValueError(
+            f"inputs must have shape (batch, time, features), but has shape "
+            f"{jnp.shape(inputs)}. inputs[None] adds a batch; inputs[..., None] a feature."
+        )
+    if (size := shapes.input_size_of(model.layers, params, inputs.shape[2])) != inputs.shape[2]:
+        raise ValueError(
+            f"These params are for inputs with {size} features, but inputs has shape "
+            f"{inputs.shape}, which is (batch, time, features)."
+        )
+    lengths, resets = checks.checked_timing(inputs.shape, lengths, resets)
+    if isinstance(first, Embed):
+        _check_tokens(first, inputs, lengths)
+    if state is not None:
+        state = _checked_state(model, params, state, len(inputs))
+    return Sequences(inputs, lengths, resets, state=state)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 5))

@@ -1,22 +1,23 @@
-"""The loss of a network on a batch, its gradient, and its adjoint."""
+"""A network joined with its loss and penalty: what every trainer minimises."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State, float_dtype
+from jax_bptt.cells.base import Params, State, cast_floats, float_dtype
 from jax_bptt.losses import squared_error
 from jax_bptt.network import rtrl, scoring
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.layers import Last
 from jax_bptt.network.methods import BPTT, Method
-from jax_bptt.network.model import Network
+from jax_bptt.network.model import Network, checked_sequences
 from jax_bptt.network.scoring import Loss
+from jax_bptt.network.shapes import output_shape
 from jax_bptt.network.sharding import Devices, as_mesh, over_rows
 from jax_bptt.network.stack import Readout, Sequences
 from jax_bptt.network.system import System
@@ -31,6 +32,12 @@ class Examples(NamedTuple):
     sequences: Sequences
     targets: Array
     weights: Array | None
+
+    def system(self, model: Network, params: Params, method: Method, readout: Readout) -> System:
+        """The network on these sequences. The readout is given the targets and weights."""
+        place = "rows" if Last() in model.layers else "series"
+        readout = readout._replace(**{place: (self.targets, self.weights)})
+        return unroll(model.layers, params, self.sequences, method, readout)
 
 
 class Totals(NamedTuple):
@@ -82,8 +89,9 @@ class Objective:
         """The batch as arrays, or a `ValueError` that says what is wrong."""
         if not isinstance(batch, Batch):
             raise ValueError(f"Expected a Batch(inputs, targets), but got {type(batch).__name__}.")
-        data = self.model.checked(params, batch.inputs, state, batch.lengths, batch.resets)
-        shape = self.model.output_shape(data.inputs.shape)
+        timing = batch.lengths, batch.resets
+        data = checked_sequences(self.model, params, batch.inputs, state, *timing)
+        shape = output_shape(self.model.layers, data.inputs.shape)
         given = batch.targets, batch.weights, data.lengths
         return Examples(data, *scoring.checked_targets(self.loss, shape, *given))
 
@@ -100,21 +108,37 @@ class Objective:
         """The forward pass, and the gradient of the mean by the weights."""
 
         def local(params: Params, examples: Examples, total: Callable[[Any], Any]) -> Evaluation:
-            def share(params: Params) -> tuple[Array, Any]:
-                totals, state = self._totals(params, examples)
-                # Each device divides by the count over all devices.
-                whole = total(jax.lax.stop_gradient(totals))
-                return totals.per(whole), (whole, state)
-
-            if isinstance(self.method, rtrl.RTRL):
-                whole, state = share(params)[1]
-                system = self._system(params, examples, holds_state=False)
-                grads = rtrl.gradient(system, params, lambda part: add_up(part).per(whole))
-            else:
-                grads, (whole, state) = jax.grad(share, has_aux=True)(params)
-            return Evaluation(whole, state, total(grads))
+            if self.mesh is None or self.penalty is not None:
+                # With two sums, their two counts over all devices are needed beforehand.
+                whole, state, grads = self._gradient(params, examples, total)
+                return Evaluation(whole, state, total(grads))
+            # Devices that weight their own means by their counts need meet only once.
+            own, state, grads = self._gradient(params, examples, lambda own: own)
+            count = own.count.astype(own.loss.dtype)
+            weighted = optax.tree.scale(count, cast_floats(grads, count.dtype))
+            loss, count, weighted = total((own.loss, count, weighted))
+            mean = optax.tree.scale(1 / jnp.maximum(count, 1), weighted)
+            return Evaluation(Totals(loss, count), state, optax.tree.cast_like(mean, grads))
 
         return self._on_devices(local, params, examples, key)
+
+    def _gradient(
+        self, params: Params, examples: Examples, total: Callable[[Totals], Totals]
+    ) -> Evaluation:
+        """The gradient of these examples' share in the mean over `total` of their totals."""
+
+        def share(params: Params) -> tuple[Array, Any]:
+            totals, state = self._totals(params, examples)
+            whole = total(jax.lax.stop_gradient(totals))
+            return totals.per(whole), (whole, state)
+
+        if not isinstance(self.method, rtrl.RTRL):
+            grads, (whole, state) = jax.grad(share, has_aux=True)(params)
+            return Evaluation(whole, state, grads)
+        whole, state = share(params)[1]
+        system = self._system(params, examples, holds_state=False)
+        grads = rtrl.gradient(system, params, lambda part: add_up(part).per(whole))
+        return Evaluation(whole, state, grads)
 
     def _system(self, params: Params, examples: Examples, holds_state: bool) -> System:
         """The network with its loss, as a system whose results are `Totals`."""
@@ -136,10 +160,8 @@ class Objective:
             value = value.astype(scoring.sum_dtype(dtype))
             return totals._replace(penalty=value, live=live.astype(jnp.int32))
 
-        given = examples.targets, examples.weights
-        series, rows = (None, given) if Last() in self.model.layers else (given, None)
-        readout = Readout(each_step, score, series, rows, holds_state)
-        return unroll(self.model.layers, params, examples.sequences, self.method, readout)
+        readout = Readout(each_step, score, holds_state=holds_state)
+        return examples.system(self.model, params, self.method, readout)
 
     def _totals(self, params: Params, examples: Examples) -> tuple[Totals, State]:
         has_state = examples.sequences.state is not None
@@ -164,106 +186,3 @@ def add_up(*parts: Totals | None) -> Totals:
     """The sum of all entries of all parts. A part, or a field of it, may be `None`."""
     fields = zip(Totals(), *(part for part in parts if part is not None))
     return Totals(*(sum((x.sum() for x in xs if x is not None), zero) for zero, *xs in fields))
-
-
-def value_and_grad(
-    model: Network,
-    params: Params,
-    batch: Batch,
-    loss: Loss = squared_error,
-    method: Method = BPTT(),
-    *,
-    state: State = None,
-    key: Array | None = None,
-    penalty: Penalty | None = None,
-    mesh: Devices = None,
-) -> tuple[Array, Params]:
-    """The loss, summed over outputs and averaged over the steps that count, and its gradient.
-
-    Args:
-        model: the network.
-        params: its weights.
-        batch: the sequences and their targets.
-        loss: a function of one step's output and target; see `losses`.
-        method: how to get the gradient.
-        state: the state to start from.
-        key: turns on dropout and noise.
-        penalty: `penalty(params, states)`, for one step of one sequence, with one entry
-            of `states` per recurrent layer. Its mean over the steps is added to the loss.
-        mesh: a `jax.sharding.Mesh` or a list of devices, to split the batch over.
-
-    Examples:
-        >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False))
-        >>> params = ({"W": jnp.zeros((1, 1)), "U": jnp.ones((1, 1))},)
-        >>> batch = jb.Batch(inputs=[[[1.0], [2.0]]], targets=[[[1.0], [0.0]]])
-        >>> value, grads = jb.value_and_grad(model, params, batch)
-        >>> print(value, grads[0]["W"])
-        1.0 [[1.]]
-    """
-    objective = Objective(model, loss, method, penalty, mesh)
-    return _value_and_grad(objective, params, objective.checked(params, batch, state), key)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _value_and_grad(
-    objective: Objective, params: Params, examples: Examples, key: Array | None
-) -> tuple[Array, Params]:
-    evaluation = objective.differentiate(params, examples, key)
-    return evaluation.totals.mean(), evaluation.grads
-
-
-def evaluate(
-    model: Network,
-    params: Params,
-    batch: Batch,
-    loss: Loss = squared_error,
-    *,
-    state: State = None,
-    key: Array | None = None,
-) -> Array:
-    """The value of `value_and_grad` alone, from a forward pass that keeps no outputs."""
-    objective = Objective(model, loss)
-    return _evaluate(objective, params, objective.checked(params, batch, state), key)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(objective: Objective, params: Params, examples: Examples, key: Any) -> Array:
-    return objective.evaluate(params, examples, key).totals.mean()
-
-
-def adjoint(
-    model: Network,
-    params: Params,
-    batch: Batch,
-    loss: Loss = squared_error,
-    method: Method = BPTT(),
-    *,
-    state: State = None,
-    key: Array | None = None,
-) -> tuple[State, ...]:
-    """delta(k): minus the total derivative of the loss by the state after step k.
-
-    There is one entry per recurrent layer, shaped like its state, with leaves
-    (batch, time, ...). The arguments are those of `value_and_grad`.
-
-    Examples:
-        >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False), jb.Last())
-        >>> params = ({"W": jnp.full((1, 1), 0.5), "U": jnp.zeros((1, 0))}, {})
-        >>> batch = jb.Batch(jnp.zeros((1, 3, 0)), jnp.zeros((1, 1)))
-        >>> print(jb.adjoint(model, params, batch, lambda y, _: y)[0].ravel())
-        [-0.25 -0.5  -1.  ]
-    """
-    objective = Objective(model, loss, method)
-    return _adjoint(objective, params, objective.checked(params, batch, state), key)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _adjoint(objective: Objective, params: Params, examples: Examples, key: Any) -> Any:
-    def minus_loss(nudges: Any) -> Array:
-        nudged = examples._replace(sequences=examples.sequences._replace(nudges=nudges))
-        return -objective.evaluate(params, nudged, key).totals.mean()
-
-    batch, steps, _ = examples.sequences.inputs.shape
-    state, dtype = objective.model.initial_state(params, batch), float_dtype(params)
-    zeros = jax.tree.map(lambda x: jnp.zeros((batch, steps, *x.shape[1:]), dtype), state)
-    return jax.grad(minus_loss)(zeros)

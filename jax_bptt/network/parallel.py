@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_bptt.cells.base import Params
 from jax_bptt.engine import parallel
 from jax_bptt.engine.flat import from_vector, is_float, to_vector
-from jax_bptt.network.methods import Method
+from jax_bptt.network.methods import Method, summed
 from jax_bptt.network.system import System
 
 MAX_JACOBIAN_ENTRIES = 2**28
@@ -39,12 +39,8 @@ class Parallel(Method):
     def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
         (batch, steps), leaves = system.shape, jax.tree.leaves(start)
         sequential = functools.partial(super()._scan, system, params, start, total)
-        if not (
-            batch
-            and steps
-            and leaves
-            and all(is_float(x) and x.dtype.itemsize >= 4 for x in leaves)
-        ):
+        precise = all(is_float(x) and x.dtype.itemsize >= 4 for x in leaves)
+        if not (batch and steps and leaves and precise):
             return sequential()
         size = sum(x.size for x in leaves) // batch
         if batch * steps * size**2 > MAX_JACOBIAN_ENTRIES:
@@ -61,9 +57,7 @@ class Parallel(Method):
 
         def at_once() -> tuple[Any, Any]:
             carry, results = system.each_row(from_solution, start, system.series, x)
-            return carry, jax.tree.map(
-                lambda y: y.sum(dtype=y.dtype), results
-            ) if total else results
+            return carry, summed(results) if total else results
 
         x, converged, _ = solve(system, params, start)
         return lax.cond(converged.all(), at_once, sequential)

@@ -70,12 +70,13 @@ def checked_targets(
     *steps, size = output_shape
     steps = tuple(steps)
     if loss in (squared_error, binary_cross_entropy):
-        checks.expect_shape("targets", targets, output_shape, meaning="that of the outputs")
+        allowed, meaning = output_shape, "that of the outputs"
     elif loss is cross_entropy:
-        checks.expect_shape("targets", targets, steps, meaning="one integer label for each output")
+        allowed, meaning = steps, "one integer label for each output"
     else:
-        allowed = steps + targets.shape[len(steps) :]
-        checks.expect_shape("targets", targets, allowed, meaning="to start as the outputs do")
+        allowed, meaning = steps + targets.shape[len(steps) :], "to start as the outputs do"
+    advice = "" if targets.shape == allowed else _advice(loss, steps, targets)
+    checks.expect_shape("targets", targets, allowed, meaning=meaning, advice=advice)
     each = targets.shape[len(steps) :]
     whole = _returns_scalar(loss, size, each, targets.dtype)
     if weights is not None:
@@ -85,6 +86,16 @@ def checked_targets(
     if checks.is_concrete(targets, weights, lengths):
         _check_values(loss, whole, output_shape, targets, weights, lengths)
     return targets, weights
+
+
+def _advice(loss: Loss, steps: tuple[int, ...], targets: Any) -> str:
+    """What targets of the wrong shape suggest has been forgotten."""
+    advice, integers = "", jnp.issubdtype(targets.dtype, jnp.integer)
+    if integers and targets.shape in (steps, steps[:1]) and loss is not cross_entropy:
+        advice += " For labels, give loss=jb.losses.cross_entropy."
+    if len(steps) == 2 and targets.ndim <= 2 and targets.shape != steps:
+        advice += " For one target per row, add jb.Last()." * (targets.shape[:1] == steps[:1])
+    return advice
 
 
 def counted(targets: Any, weights: Any, lengths: Any, has_time: bool) -> np.ndarray:

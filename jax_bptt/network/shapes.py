@@ -1,6 +1,8 @@
 """Initial weights for a stack of layers, and what their shapes tell."""
 
+import bisect
 import functools
+import math
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_bptt.cells.base import Layer, Params, cast_floats
+from jax_bptt.network.layers import Last
 
 Layers = tuple[Layer, ...]
 
@@ -38,6 +41,12 @@ def output_size(layers: Layers, input_size: int) -> int:
     return _signature(layers, input_size)[2]
 
 
+def output_shape(layers: Layers, input_shape: tuple[int, ...]) -> tuple[int, ...]:
+    batch, steps, features = input_shape
+    size = output_size(layers, features)
+    return (batch, size) if Last() in layers else (batch, steps, size)
+
+
 def leaf_shapes(tree: Any) -> dict[str, tuple[int, ...]]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in leaves}
@@ -48,13 +57,15 @@ def input_size_of(layers: Layers, params: Params, guess: int = 1) -> int:
     expected, given = _signature(layers, guess)[1], leaf_shapes(params)
     if given == expected:
         return guess
-    # An axis that grows with the features tells how many there were.
-    wider = _signature(layers, guess + 1)[1]
-    for name in expected.keys() & given.keys() & wider.keys():
-        for has, needs, more in zip(given[name], expected[name], wider[name]):
-            size = guess + (has - needs) // (more - needs) if more != needs else -1
-            if size >= 0 and _signature(layers, size)[1] == given:
-                return size
+
+    def count(shapes: dict[str, tuple[int, ...]]) -> int:
+        return sum(map(math.prod, shapes.values()))
+
+    # More features take more weights, and some axis is at least as long as there are features.
+    sizes = range(max((n for shape in given.values() for n in shape), default=0))
+    size = bisect.bisect_left(sizes, count(given), key=lambda n: count(_signature(layers, n)[1]))
+    if _signature(layers, size)[1] == given:
+        return size
     name = min(n for n in expected.keys() | given.keys() if expected.get(n) != given.get(n))
     raise ValueError(
         f"These params are not this network's: params{name} should be "

@@ -65,7 +65,11 @@ def row_keys(key: Array | None, batch: int) -> Array | None:
     """A key for each row, which does not depend on how many rows there are."""
     if key is None:
         return None
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch, dtype=jnp.uint32))
+    seed = key
+    if jax.random.key_impl(key) != "threefry2x32":
+        # What other kinds draw changes under `vmap`, and so with the method and the mesh.
+        seed = jax.random.wrap_key_data(jax.random.bits(key, (2,), "uint32"), impl="threefry2x32")
+    return jax.vmap(jax.random.fold_in, (None, 0))(seed, jnp.arange(batch, dtype=jnp.uint32))
 
 
 def _fold(keys: Array | None, number: int) -> Array | None:

@@ -1,6 +1,7 @@
 """The one file format: an `.npz` with a JSON header. docs/files.md describes it."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -21,12 +22,22 @@ VERSION = 1
 _FORMAT, _HEADER = "jax_bptt", "header"
 
 
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once all of it is on the disk."""
+def require_writable(path: PathLike) -> None:
+    """A rename would replace a read-only file or a pipe, which writing to it would not."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"Cannot write {path}: it is a folder, a pipe or a device.")
+    if not all(os.access(p, os.W_OK) for p in (target, target.parent) if p.exists()):
+        raise PermissionError(f"Cannot write {path}: it or its folder is read-only.")
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once all of it is on the disk."""
+    require_writable(path)
+    target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
@@ -111,3 +122,12 @@ def restore(prefix: str, template: Any, arrays: Mapping[str, np.ndarray]) -> Any
         should, has = expected.get(name, "absent"), found.get(name, "absent")
         raise FileError(f"The file does not fit: {name} should be {should}, but is {has}.")
     return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in expected])
+
+
+def digest(tree: Any) -> str:
+    """A hash of the arrays of a pytree."""
+    result = hashlib.sha256()
+    for x in map(np.ascontiguousarray, jax.tree.leaves(tree, is_leaf=lambda x: x is None)):
+        result.update(f"{x.dtype.name}{x.shape}".encode())
+        result.update(b"" if x.dtype == object else x.reshape(-1).view(np.uint8).data)
+    return result.hexdigest()

@@ -70,6 +70,11 @@ def rebuild(description: list[Any], custom: Custom) -> Network:
             raise FileError(f"The model uses {x['name']!r}, which needs a newer jax_bptt.")
         thing = given[x["custom"]] if "custom" in x else _BUILT_IN[x["name"]]
         if "settings" not in x:
+            if isinstance(thing, type) and issubclass(thing, cells.Layer):
+                raise FileError(
+                    f"The settings of {thing.__name__} are not in the file, as they are not "
+                    f"dataclass fields. Supply an instance, as in custom=[{thing.__name__}(...)]."
+                )
             return thing
         layer = type(thing) if isinstance(thing, cells.Layer) else thing
         if not (isinstance(layer, type) and issubclass(layer, cells.Layer)):

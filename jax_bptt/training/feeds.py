@@ -1,6 +1,7 @@
 """Where `fit` gets each step's examples. All depend on the key and the step number alone."""
 
 import abc
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -160,20 +161,38 @@ class Stream(Feed):
         return update(part._replace(sequences=data))
 
 
+class Exhausted(ValueError):
+    """The iterator behind a data function has ended."""
+
+
 class Maker:
     """A function of a key as a function of the step, called once per step and in order.
 
-    `fit` looks at the first batches more than once, so they are kept.
+    `fit` looks at the first batches more than once, so copies of them are kept.
     """
 
     def __init__(self, function: Callable[[Array], Batch], key: Array) -> None:
         self.function, self.key, self._first = function, key, dict[int, Batch]()
+        self.is_jitted = isinstance(function, jax.stages.Wrapped)
 
     def __call__(self, step: int) -> Batch:
-        if step in self._first:
-            return self._first[step]
-        batch = self.function(jax.random.fold_in(self.key, step))
-        return self._first.setdefault(step, batch) if step < FIRST_STEPS else batch
+        if step >= FIRST_STEPS:
+            return self._make(step)
+        if step not in self._first:
+            batch = self._make(step)
+            self._first[step] = copy.deepcopy(batch) if isinstance(batch, Batch) else batch
+        return self._first[step]
+
+    def skip_to(self, step: int) -> None:
+        """Go past the batches that a resumed run has had, as an iterator must."""
+        for skipped in range(FIRST_STEPS, 0 if self.is_jitted else step):
+            self._make(skipped)
+
+    def _make(self, step: int) -> Batch:
+        try:
+            return self.function(jax.random.fold_in(self.key, step))
+        except StopIteration:
+            raise Exhausted(f"the data ran out after {step} batches") from None
 
 
 class Generated(Feed):
@@ -185,12 +204,12 @@ class Generated(Feed):
 
     def __init__(self, objective: Objective, params: Params, maker: Maker) -> None:
         self._objective, self._params, self._maker = objective, params, maker
-        self._inside, first = isinstance(maker.function, jax.stages.Wrapped), self._examples(0)
+        first = self._examples(0)
         self._steps = first.sequences.inputs.shape[1]
         self.size = len(first.sequences.inputs) * self._steps
 
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
-        if self._inside:
+        if self._maker.is_jitted:
             return replicate(self._objective.mesh, self._maker.key), count
         examples = self._examples(step)
         steps = examples.sequences.inputs.shape[1]
@@ -201,13 +220,13 @@ class Generated(Feed):
         return examples, 1
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
-        if not self._inside:
+        if not self._maker.is_jitted:
             return update(arrays)
         batch = self._maker.function(jax.random.fold_in(arrays, step))
         return update(self._objective.checked(self._params, batch))
 
     def recheck(self, step: int) -> None:
-        if self._inside:
+        if self._maker.is_jitted:
             self._examples(step)
 
     def _examples(self, step: int) -> Examples:

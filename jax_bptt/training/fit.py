@@ -1,5 +1,6 @@
 """A whole training job."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable
@@ -19,12 +20,12 @@ from jax_bptt.network.objective import Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices
 from jax_bptt.training import feeds
-from jax_bptt.training.archive import PathLike
-from jax_bptt.training.description import describe
+from jax_bptt.training.archive import PathLike, digest
 from jax_bptt.training.job import Job, Judge, Run
 from jax_bptt.training.loop import Loop
-from jax_bptt.training.progress import Directory, Progress, digest
-from jax_bptt.training.trainer import Trainer, trainer
+from jax_bptt.training.progress import Directory, Progress
+from jax_bptt.training.saving import model_header
+from jax_bptt.training.trainer import Trainer, key_or_default, trainer
 
 
 def fit(
@@ -74,7 +75,8 @@ def fit(
         progress: show a progress bar, in a terminal or a notebook.
 
     Raises:
-        Diverged: after ten steps in a row that are not finite, or if the last one is not.
+        Diverged: after ten steps in a row that are not finite, or if the run ends in such steps.
+        Interrupted: on Ctrl-C. Like any other exception during training, it has the `run` so far.
 
     Examples:
         >>> inputs = jax.random.normal(jax.random.key(0), (64, 20, 1))
@@ -86,11 +88,11 @@ def fit(
     """
     counts = {"batch_size": batch_size, "stream": stream, "patience": patience}
     _check_counts(steps, validation, validate_every=validate_every, **counts)
-    chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
-    key = jax.random.key(0) if key is None else key
+    key = key_or_default(key)
     weights_key, data_key, noise_key = jax.random.split(key, 3)
     source = feeds.Maker(data, data_key) if callable(data) else data
     features = _count_features(source(0) if isinstance(source, feeds.Maker) else source)
+    chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
     params = model.init(weights_key, features) if params is None else params
     feed = _feed(chosen, params, source, batch_size, stream, data_key)
     loop = Loop(chosen, feed)
@@ -101,31 +103,40 @@ def fit(
     store = None
     if directory is not None:
         identity = {
-            "model": describe(model),
-            "data set": digest(_arrays(data)) if isinstance(data, Batch) else None,
-            "validation set": validation and [digest(_arrays(validation)), judge and judge.every],
+            "data set": _digest(data) if isinstance(data, Batch) else None,
+            "validation set": validation and [_digest(validation), judge and judge.every],
             "key": digest(jax.random.key_data(key)),
             "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
+            **_optimizer_identity(chosen, state.train.params),
         }
-        store = Directory(directory, identity, _opening(loop, start))
+        store = Directory(directory, model_header(model, features), identity, _opening(loop, start))
         start = store.resume(start)
         if start.step > steps:
             raise ValueError(f"{directory} holds a run of {start.step} steps, more than {steps}.")
+        if isinstance(source, feeds.Maker):
+            source.skip_to(start.step)
     return Job(loop, feed, judge, store, start).run(steps, patience, progress)
 
 
 def _opening(loop: Loop, start: Progress) -> list[float]:
     """The losses and gradient norms of the first steps, and how far they move the weights."""
     now = start
-    for step in range(feeds.FIRST_STEPS):
-        now = now.after(*loop.advance(now.state, step, 1))
+    with contextlib.suppress(feeds.Exhausted):
+        for step in range(feeds.FIRST_STEPS):
+            now = now.after(*loop.advance(now.state, step, 1))
     moved = optax.tree.norm(optax.tree.sub(now.state.train.params, start.state.train.params))
     records = np.concatenate(now.records).ravel()
     return [*np.resize(records, 2 * feeds.FIRST_STEPS).tolist(), float(moved)]
 
 
-def _arrays(batch: Batch) -> list[Any]:
-    return [as_array(name, x) for name, x in batch._asdict().items()]
+def _optimizer_identity(chosen: Trainer, params: Params) -> dict[str, str]:
+    """Its program can be compared only between the same versions, so the name has them."""
+    versions = f"jax {jax.__version__}, optax {optax.__version__}, {jax.default_backend()}"
+    return {f"optimizer ({versions})": digest(chosen.settings(jax.device_get(params)))}
+
+
+def _digest(batch: Batch) -> str:
+    return digest([as_array(name, x) for name, x in batch._asdict().items()])
 
 
 def _check_counts(steps: Any, validation: Batch | None, **optional: Any) -> None:
@@ -151,7 +162,7 @@ def _count_features(batch: Any) -> int:
     if not isinstance(batch, Batch):
         raise ValueError(
             "data must be a Batch(inputs, targets), or a function of a key that returns one, "
-            f"but got {type(batch).__name__}."
+            f"but got {type(batch).__name__}. For an iterator of them, give lambda key: next(it)."
         )
     shape = jnp.shape(as_array("inputs", batch.inputs))
     return shape[2] if len(shape) == 3 else 1

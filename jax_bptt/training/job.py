@@ -82,7 +82,7 @@ class Judge:
     def scored(self, progress: Progress) -> Progress:
         if progress.scores and progress.scores[-1][0] == progress.step:
             return progress
-        return progress.scored(float(self._loss(progress.state.train.params, self._examples)))
+        return progress.scored(float(self._loss(progress.state.train.learned, self._examples)))
 
 
 @dataclasses.dataclass
@@ -95,21 +95,36 @@ class Job:
 
     def run(self, steps: int, patience: int | None, show: bool) -> Run:
         try:
-            with progress_bar(show, total=steps, initial=self.now.step, unit="step") as bar:
-                stopped = self._train(steps, patience, bar)
+            run = self._train_and_keep(steps, patience, show)
         except KeyboardInterrupt:
             message = f"at step {self.now.step}; this exception's .run has the weights"
             raise Interrupted(message, _result(self.now, "interrupted")) from None
+        except Exception as error:
+            vars(error)["run"] = _result(self.now, "failed")
+            error.add_note(f"At step {self.now.step}; this exception's .run has the weights.")
+            raise
+        # One failure at the end may be one bad batch, if the batches differ.
+        if int(self.now.state.failures) > (self.now.step > 1 and not self.feed.is_constant):
+            raise self._diverged()
+        if skipped := int(self.now.state.skipped):
+            warnings.warn(f"fit left out {skipped} updates that were not finite.", stacklevel=3)
+        if self.judge and run.step == 0 < self.now.step:
+            message = "No validation beat the first, so fit returns the weights it started from."
+            warnings.warn(message, stacklevel=3)
+        return run
+
+    def _train_and_keep(self, steps: int, patience: int | None, show: bool) -> Run:
+        end = None
+        try:
+            with progress_bar(show, total=steps, initial=self.now.step, unit="step") as bar:
+                stopped = self._train(steps, patience, bar)
+            # This last validation is not resumed from, so the run can go on as a longer one would.
+            end = self.judge.scored(self.now) if self.judge else self.now
+            return _result(end, stopped)
         finally:
             # A run that was failing is not kept, so the last sound checkpoint stays.
             if self.store and (self.now.step and int(self.now.state.failures) < MOST_FAILURES):
-                self.store.keep(self.now)
-        if failures := int(self.now.state.failures):
-            raise self._diverged(self.now.step - failures)
-        if skipped := int(self.now.state.skipped):
-            warnings.warn(f"fit left out {skipped} updates that were not finite.", stacklevel=3)
-        # This last validation is not kept, so that the run can go on as a longer one would.
-        return _result(self.judge.scored(self.now) if self.judge else self.now, stopped)
+                self.store.keep(self.now, (end or self.now).result[0])
 
     def _train(self, steps: int, patience: int | None, bar: tqdm) -> str:
         count, kept_at = 1, time.monotonic()
@@ -123,14 +138,16 @@ class Job:
             if self.now.step >= steps or int(self.now.state.failures) >= MOST_FAILURES:
                 return f"took all {steps} steps"
             if self.store and time.monotonic() - kept_at >= CHECKPOINT_SECONDS:
-                self.store.keep(self.now)
+                self.store.keep(self.now, self.now.result[0])
                 kept_at = time.monotonic()
 
             step, began = self.now.step, time.monotonic()
             pause = self.judge.every - step % self.judge.every if self.judge else steps
-            state, records = self.loop.advance(
-                self.now.state, step, min(count, pause, steps - step)
-            )
+            count = min(count, pause, steps - step)
+            try:
+                state, records = self.loop.advance(self.now.state, step, count)
+            except feeds.Exhausted as end:
+                return str(end)
             self.now = self.now.after(state, records)
             rate = len(records) / max(time.monotonic() - began, 1e-6)
             count = math.ceil(rate * _DISPATCH_SECONDS) if jax.process_count() == 1 else 16
@@ -138,10 +155,8 @@ class Job:
             bar.set_postfix({"loss": float(records[-1, 0]), **best}, refresh=False)
             bar.update(len(records))
 
-    def _diverged(self, step: int) -> Diverged:
-        run = _result(self.now, "diverged")
-        if not self.now.scores:
-            run = run._replace(params=self.now.state.good, step=max(step - 1, 0))
+    def _diverged(self) -> Diverged:
+        step = self.now.step - int(self.now.state.failures)
         advice = (
             "Try a smaller learning rate, optax.clip_by_global_norm, or scaling the inputs "
             "and targets to about 1."
@@ -153,7 +168,7 @@ class Job:
         return Diverged(
             f"Training diverged at step {step}: the loss or the update was not finite. {advice} "
             "This exception's .run.params holds the last good weights.",
-            run,
+            _result(self.now, "diverged"),
         )
 
 
@@ -167,6 +182,5 @@ def _result(progress: Progress, stopped: str) -> Run:
     scores = np.reshape(progress.scores, (-1, 2))
     loss, grad_norm = np.concatenate(progress.records).T
     history = History(loss, grad_norm, scores[:, 0].astype(int), scores[:, 1])
-    if not progress.scores:
-        return Run(progress.state.train.params, history, progress.step, stopped)
-    return Run(progress.best, history, progress.scores[progress.best_index][0], stopped)
+    params, step = progress.result
+    return Run(params, history, step, stopped)

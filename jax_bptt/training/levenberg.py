@@ -14,7 +14,8 @@ from jax_bptt.network.curvature import normal_equations
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective
 from jax_bptt.network.unroll import row_keys
-from jax_bptt.training.trainer import Info, Trainer, TrainState, all_finite
+from jax_bptt.training.optimizers import all_finite
+from jax_bptt.training.trainer import Info, Trainer, TrainState
 
 MAX_WEIGHTS = 4000
 _TRIALS, _PATIENCE = 16, 3
@@ -58,6 +59,9 @@ class LevenbergMarquardt(Trainer):
     def has_stopped(self, train_state: TrainState) -> Array:
         return train_state.opt_state.reason > 0
 
+    def settings(self, params: Params) -> str:
+        return str([self._tolerance, self._init_optimizer(params).decay.tolist()])
+
     def _init_optimizer(self, params: Params) -> Damping:
         w = to_vector(params)
         if len(w) > MAX_WEIGHTS:
@@ -73,7 +77,7 @@ class LevenbergMarquardt(Trainer):
 
     def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
         params, (strength, metric, decay, slow_steps, _), key, step = train_state
-        draws = None if key is None else jax.random.fold_in(key, step)
+        draws = jax.random.fold_in(key, step)
         w, data = to_vector(params), examples.sequences
 
         def evaluate(w: Array) -> tuple[Array, Any]:

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax_bptt.cells.base import Params, float_dtype
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training.feeds import Feed
-from jax_bptt.training.trainer import Trainer, TrainState, select
+from jax_bptt.training.optimizers import select
+from jax_bptt.training.trainer import Trainer, TrainState
 
 MOST_STEPS = 4096
 MOST_FAILURES = 10
@@ -63,7 +64,7 @@ class Loop:
             (train, memory, good, failures, skipped), done, records = carry
             update = functools.partial(self.trainer.update, train)
             new, info = self._feed.feed(update, arrays, train.step, memory)
-            memory, good = select(info.finite, (info.state, train.params), (memory, good))
+            memory, good = select(info.finite, (info.state, train.learned), (memory, good))
             failed = (~info.finite).astype(jnp.int32)
             state = LoopState(new, memory, good, (failures + 1) * failed, skipped + failed)
             record = jnp.stack([x.astype(records.dtype) for x in (info.loss, info.grad_norm)])

@@ -19,7 +19,8 @@ from jax_bptt.network.objective import Examples, Objective
 from jax_bptt.network.stack import Readout, Sequences
 from jax_bptt.network.system import System
 from jax_bptt.network.unroll import row_keys, unroll
-from jax_bptt.training.trainer import all_finite, checked_optimizer, select, strongly_typed
+from jax_bptt.training.optimizers import Optimizer, all_finite, select
+from jax_bptt.training.trainer import key_or_default, strongly_typed
 
 
 class OnlineState(NamedTuple):
@@ -27,7 +28,7 @@ class OnlineState(NamedTuple):
 
     params: Params
     opt_state: Any
-    key: Array | None
+    key: Array
     state: State
     sensitivities: Array
 
@@ -43,7 +44,7 @@ class OnlineInfo(NamedTuple):
 class OnlineTrainer:
     """An init/step pair. See `online_trainer`."""
 
-    def __init__(self, objective: Objective, optimizer: optax.GradientTransformation) -> None:
+    def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
         self._objective, self._optimizer = objective, optimizer
         self._compiled = jax.jit(self._learn)
 
@@ -58,7 +59,8 @@ class OnlineTrainer:
 
         S = jax.jacrev(first)(to_vector(params))
         S = jnp.broadcast_to(S, (batch_size, *S.shape))
-        return strongly_typed(OnlineState(params, self._optimizer.init(params), key, state, S))
+        opt_state = self._optimizer.init(params)
+        return strongly_typed(OnlineState(params, opt_state, key_or_default(key), state, S))
 
     def step(self, online_state: OnlineState, batch: Batch) -> tuple[OnlineState, OnlineInfo]:
         """Learn from the streams' next samples, one or many, in order."""
@@ -76,7 +78,7 @@ class OnlineTrainer:
                 lambda x: lax.dynamic_slice_in_dim(x, k, 1, 1), series
             )
             live = k < lengths
-            key, draws = (None, None) if old.key is None else jax.random.split(old.key)
+            key, draws = jax.random.split(old.key)
             now = Sequences(
                 inputs, live.astype(jnp.int32), resets, row_keys(draws, len(live)), old.state
             )
@@ -109,12 +111,9 @@ class OnlineTrainer:
         )
         count = y[:, 1].sum()
         loss, gradient = (total.sum(0) / jnp.maximum(count, 1) for total in (y[:, 0], J[:, 0]))
-        updates, opt_state = self._optimizer.update(
-            from_vector(gradient, params), old.opt_state, params
+        params, opt_state, _, finite = self._optimizer.step(
+            params, old.opt_state, from_vector(gradient, params), loss, count > 0
         )
-        new = optax.apply_updates(params, updates), opt_state
-        finite = all_finite((loss, gradient, new[0]))
-        params, opt_state = select(finite & (count > 0), new, (params, old.opt_state))
         state = OnlineState(params, opt_state, old.key, system.state(x), S)
         return state, OnlineInfo(y[:, 2:], loss, finite)
 
@@ -141,4 +140,4 @@ def online_trainer(
     objective = Objective(model, loss, rtrl.RTRL())
     if Last() in model.layers:
         raise ValueError("An endless stream has no last step, so the network cannot have Last().")
-    return OnlineTrainer(objective, checked_optimizer(optimizer))
+    return OnlineTrainer(objective, Optimizer(optimizer))

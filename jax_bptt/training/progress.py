@@ -1,6 +1,5 @@
 """Where a run stands, and keeping that in a directory."""
 
-import hashlib
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +34,15 @@ class Progress(NamedTuple):
     def best_index(self) -> int:
         return min(range(len(self.scores)), key=lambda i: _or_infinity(self.scores[i][1]))
 
+    @property
+    def result(self) -> tuple[Params, int]:
+        """The weights to give the user, and the number of updates that led to them."""
+        if self.scores:
+            return self.best, self.scores[self.best_index][0]
+        if failures := int(self.state.failures):
+            return self.state.good, max(self.step - failures - 1, 0)
+        return self.state.train.learned, self.step
+
     def after(self, state: LoopState, records: np.ndarray) -> "Progress":
         parts = [*self.records, records]
         # Joining like sizes keeps the parts few, and the copying near linear.
@@ -45,76 +53,70 @@ class Progress(NamedTuple):
     def scored(self, loss: float) -> "Progress":
         new = self._replace(scores=(*self.scores, (self.step, loss)))
         improved = new.best_index == len(self.scores)
-        return new._replace(best=self.state.train.params) if improved else new
+        return new._replace(best=self.state.train.learned) if improved else new
 
 
 def _or_infinity(x: float) -> float:
     return math.inf if math.isnan(x) else x
 
 
-def digest(tree: Any) -> str:
-    """A hash of the arrays of a pytree."""
-    result = hashlib.sha256()
-    for x in map(np.ascontiguousarray, jax.tree.leaves(tree, is_leaf=lambda x: x is None)):
-        result.update(f"{x.dtype.name}{x.shape}".encode())
-        result.update(b"" if x.dtype == object else x.reshape(-1).view(np.uint8).data)
-    return result.hexdigest()
-
-
 class Directory:
-    """One run's checkpoint.
+    """One run's checkpoint. It holds the result so far as a saved model does.
 
     Args:
         path: the directory, made if need be.
-        identity: JSON values that must be equal for a run to be resumed, by the words
-            that an error uses for them.
-        opening: numbers from the first steps, which must agree too.
+        model: the network's `model_header`.
+        identity: JSON values by the words that an error uses for them. A run is resumed
+            only if all that it has too are equal.
+        opening: numbers from the first steps, which must agree as well.
     """
 
-    def __init__(self, path: PathLike, identity: dict[str, Any], opening: list[float]) -> None:
-        self._file = Path(path) / "checkpoint.npz"
-        self._header = {"identity": identity, "opening": opening}
+    def __init__(
+        self, path: PathLike, model: dict[str, Any], identity: dict[str, Any], opening: list[float]
+    ) -> None:
+        self._file, identity = Path(path) / "checkpoint.npz", {"model": model["layers"], **identity}
+        self._header = {**model, "identity": identity, "opening": opening}
         self._file.parent.mkdir(parents=True, exist_ok=True)
+        archive.require_writable(self._file)
 
     def resume(self, start: Progress) -> Progress:
         """The saved progress, or `start` if there is none. Another run's is refused."""
         if not self._file.exists():
             return start
         header, arrays = archive.read(self._file, "checkpoint")
+
+        def restored(prefix: str, like: Any) -> Any:
+            found = archive.restore(prefix, jax.tree.map(_as_numbers, like), arrays)
+            return jax.tree.map(_put_like, found, like)
+
         with archive.explaining_damage(self._file):
             self._require_same_run(header)
-            like = _trees(start)
-            found = archive.restore("run", jax.tree.map(_as_numbers, like), arrays)
-            trees = jax.tree.map(_put_like, found, like)
+            state, best = restored("run", start.state), restored("best", start.best)
             scores = tuple((int(step), float(loss)) for step, loss in arrays["scores"])
-            state, records = trees["state"], (arrays["records"],)
+            records = arrays["records"]
         for leftover in self._file.parent.glob(f".{self._file.name}.*.partial"):
             leftover.unlink(missing_ok=True)
-        return Progress(len(records[0]), state, records, scores, trees["best"])
+        return Progress(len(records), state, (records,), scores, best)
 
-    def keep(self, progress: Progress) -> None:
+    def keep(self, progress: Progress, result: Params) -> None:
         if jax.process_index() == 0:
-            arrays = archive.named_leaves("run", jax.tree.map(_as_numbers, _trees(progress)))
+            trees, arrays = {"params": result, "run": progress.state, "best": progress.best}, {}
+            for prefix, tree in trees.items():
+                arrays |= archive.named_leaves(prefix, jax.tree.map(_as_numbers, tree))
             arrays["records"] = np.concatenate(progress.records)
             arrays["scores"] = np.reshape(progress.scores, (-1, 2))
             archive.write(self._file, "checkpoint", self._header, arrays)
 
     def _require_same_run(self, header: dict[str, Any]) -> None:
         ours, theirs = self._header["identity"], header["identity"]
-        unlike = [name for name in ours if ours[name] != theirs[name]]
-        same = np.allclose(header["opening"], self._header["opening"], 1e-4, 0, equal_nan=True)
-        if unlike or not same:
-            what = (
-                unlike[0] if unlike else "optimizer, loss, data or model (its first steps differ)"
-            )
+        unlike = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
+        if not np.allclose(header["opening"], self._header["opening"], 1e-4, 0, equal_nan=True):
+            unlike.append("optimizer, loss, data or model (its first steps differ)")
+        if unlike:
             raise FileError(
-                f"{self._file.parent} holds a run with a different {what}. "
-                "Use another directory, or delete this one to start again."
+                f"{self._file.parent} holds a run with a different {unlike[0]}. Use another "
+                f"directory. jb.load({str(self._file)!r}) gives that run's weights."
             )
-
-
-def _trees(progress: Progress) -> dict[str, Any]:
-    return {"state": progress.state, "best": progress.best}
 
 
 def _is_key(x: jax.Array) -> bool:

@@ -25,11 +25,14 @@ def save(path: PathLike, model: Network, params: Params) -> None:
         >>> jb.load("model.npz")[0] == model
         True
     """
-    archive.write(path, "model", *packed(model, params))
+    if not isinstance(model, Network):
+        raise ValueError(f"Expected a path, a Network and its weights, but got {model!r} second.")
+    header = model_header(model, input_size_of(model.layers, params))
+    archive.write(path, "model", header, archive.named_leaves("params", params))
 
 
 def load(path: PathLike, custom: Custom = ()) -> tuple[Network, Params]:
-    """The network and the weights that `save` wrote. No code from the file runs.
+    """The network and the weights that `save` wrote, or a checkpoint's. No code from the file runs.
 
     Weights keep their dtypes: float64 ones come as NumPy arrays unless JAX has float64 on.
 
@@ -37,27 +40,17 @@ def load(path: PathLike, custom: Custom = ()) -> tuple[Network, Params]:
         path: the file.
         custom: your own cell classes and activations, as a list or by name.
     """
-    header, arrays = archive.read(path, "model")
+    header, arrays = archive.read(path, "model", "checkpoint")
     with archive.explaining_damage(path):
-        return unpacked(header, arrays, custom)
+        model = rebuild(header["layers"], custom)
+        params = archive.restore("params", params_like(model.layers, header["input_size"]), arrays)
+    return model, jax.tree.map(_on_device, params)
 
 
-def packed(model: Network, params: Params) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The header entries and the arrays that stand for a model."""
-    if not isinstance(model, Network):
-        raise ValueError(
-            f"Expected a path, a Network and its weights, but the second is {model!r}."
-        )
-    header = {"layers": describe(model), "input_size": input_size_of(model.layers, params)}
-    return header, archive.named_leaves("params", params)
+def model_header(model: Network, input_size: int) -> dict[str, Any]:
+    """What `load` needs besides the weights."""
+    return {"layers": describe(model), "input_size": input_size}
 
 
-def unpacked(
-    header: dict[str, Any], arrays: dict[str, np.ndarray], custom: Custom
-) -> tuple[Network, Params]:
-    def on_device(x: np.ndarray) -> Any:
-        return jnp.asarray(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
-
-    model = rebuild(header["layers"], custom)
-    params = archive.restore("params", params_like(model.layers, header["input_size"]), arrays)
-    return model, jax.tree.map(on_device, params)
+def _on_device(x: np.ndarray) -> Any:
+    return jnp.asarray(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x

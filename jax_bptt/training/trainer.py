@@ -1,7 +1,6 @@
 """One training step: the adjoint's gradient, then an optax update."""
 
 import abc
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State, cast_floats
+from jax_bptt.cells.base import Params, State
 from jax_bptt.losses import squared_error
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.methods import BPTT, Method
@@ -17,6 +16,7 @@ from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective, Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices, replicate
+from jax_bptt.training.optimizers import Optimizer, weights_for_use
 
 
 class TrainState(NamedTuple):
@@ -24,8 +24,13 @@ class TrainState(NamedTuple):
 
     params: Params
     opt_state: Any
-    key: Array | None
+    key: Array
     step: Array
+
+    @property
+    def learned(self) -> Params:
+        """The weights to use. They are `params`, except under a schedule-free optimizer."""
+        return weights_for_use(self.params, self.opt_state)
 
 
 class Info(NamedTuple):
@@ -54,8 +59,8 @@ class Trainer(abc.ABC):
         self.compiled_update = jax.jit(self.update)
 
     def init(self, params: Params, key: Array | None = None) -> TrainState:
-        """The state before the first step. Without a key there is no dropout or noise."""
-        params = jax.tree.map(jnp.asarray, params)
+        """The state before the first step. `key` seeds dropout and noise, as in `fit`."""
+        params, key = jax.tree.map(jnp.asarray, params), key_or_default(key)
         state = TrainState(params, self._init_optimizer(params), key, jnp.zeros((), jnp.int32))
         return replicate(self.objective.mesh, strongly_typed(state))
 
@@ -79,56 +84,48 @@ class Trainer(abc.ABC):
         """`step` as a pure function, for a batch that has been checked."""
 
     @abc.abstractmethod
+    def settings(self, params: Params) -> str:
+        """A text that differs if the optimizer does."""
+
+    @abc.abstractmethod
     def _init_optimizer(self, params: Params) -> Any: ...
 
 
 class _GradientTrainer(Trainer):
-    def __init__(self, objective: Objective, optimizer: optax.GradientTransformation) -> None:
+    def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
         super().__init__(objective)
-        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._optimizer = optimizer
+
+    def settings(self, params: Params) -> str:
+        return self._optimizer.program(params)
 
     def _init_optimizer(self, params: Params) -> Any:
         return self._optimizer.init(params)
 
     def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
         params, opt_state, key, step = train_state
-        draws = None if key is None else jax.random.fold_in(key, step)
+        draws = jax.random.fold_in(key, step)
         totals, state, grads = self.objective.differentiate(params, examples, draws)
-        loss = totals.mean()
+        loss, anything_counts = totals.mean(), totals.count + totals.live > 0
 
         def value_fn(params: Params) -> Array:
             return self.objective.evaluate(params, examples, draws).totals.mean()
 
-        updates, new_opt_state = self._optimizer.update(
-            grads, opt_state, params, value=loss, grad=grads, value_fn=value_fn
+        params, opt_state, grad_norm, finite = self._optimizer.step(
+            params, opt_state, grads, loss, anything_counts, value_fn=value_fn
         )
-        new_params = optax.apply_updates(params, updates)
-        grad_norm = optax.tree.norm(cast_floats(grads, loss.dtype))
-        finite = all_finite((loss, grad_norm, new_params))
-        params, opt_state = select(finite, (new_params, new_opt_state), (params, opt_state))
         return TrainState(params, opt_state, key, step + 1), Info(loss, grad_norm, finite, state)
+
+
+def key_or_default(key: Array | None) -> Array:
+    if isinstance(key, int):
+        raise ValueError(f"key must be a JAX key, such as jax.random.key({key}), not a number.")
+    return jax.random.key(0) if key is None else key
 
 
 def strongly_typed(tree: Any) -> Any:
     """Weak types would change in the first step, and so compile it twice."""
     return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), tree)
-
-
-def checked_optimizer(optimizer: Any) -> optax.GradientTransformation:
-    if isinstance(optimizer, optax.MultiSteps):
-        return optimizer.gradient_transformation()
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(f"optimizer must be one such as optax.adam(1e-3), not {optimizer!r}.")
-    return optimizer
-
-
-def all_finite(tree: Any) -> Array:
-    return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
-
-
-def select(condition: Array, yes: Any, no: Any) -> Any:
-    """One pytree or the other, in the dtypes of `no`."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, jnp.asarray(a, b.dtype), b), yes, no)
 
 
 def trainer(
@@ -140,9 +137,11 @@ def trainer(
     penalty: Penalty | None = None,
     mesh: Devices = None,
 ) -> Trainer:
-    """A trainer for any optax optimizer. The other arguments are those of `value_and_grad`.
+    """A trainer for an optax optimizer. The other arguments are those of `value_and_grad`.
 
-    An update that is not finite never reaches the weights; `info.finite` tells.
+    The optimizer is given the batch's loss as `value`, and `grad` and `value_fn`, so line
+    searches work. An update that is not finite never reaches the weights; `info.finite`
+    tells. Nor does a batch in which nothing counts move them.
 
     Examples:
         >>> model = jb.Network(jb.GRU(8), jb.Dense(1))
@@ -155,4 +154,4 @@ def trainer(
         True
     """
     objective = Objective(model, loss, method, penalty, mesh)
-    return _GradientTrainer(objective, checked_optimizer(optimizer))
+    return _GradientTrainer(objective, Optimizer(optimizer))

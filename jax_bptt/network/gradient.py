@@ -1,0 +1,120 @@
+"""The loss of a network on a batch, its gradient, and its adjoint."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_bptt.cells.base import Params, State, float_dtype
+from jax_bptt.losses import squared_error
+from jax_bptt.network.batch import Batch
+from jax_bptt.network.methods import BPTT, Method
+from jax_bptt.network.model import Network
+from jax_bptt.network.objective import Examples, Objective, Penalty
+from jax_bptt.network.scoring import Loss
+from jax_bptt.network.sharding import Devices
+
+
+def value_and_grad(
+    model: Network,
+    params: Params,
+    batch: Batch,
+    loss: Loss = squared_error,
+    method: Method = BPTT(),
+    *,
+    state: State = None,
+    key: Array | None = None,
+    penalty: Penalty | None = None,
+    mesh: Devices = None,
+) -> tuple[Array, Params]:
+    """The loss, summed over outputs and averaged over the steps that count, and its gradient.
+
+    Args:
+        model: the network.
+        params: its weights.
+        batch: the sequences and their targets.
+        loss: a function of one step's output and target; see `losses`.
+        method: how to get the gradient.
+        state: the state to start from.
+        key: turns on dropout and noise.
+        penalty: `penalty(params, states)`, for one step of one sequence, with one entry
+            of `states` per recurrent layer. Its mean over the steps is added to the loss.
+        mesh: a `jax.sharding.Mesh` or a list of devices, to split the batch over.
+
+    Examples:
+        >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False))
+        >>> params = ({"W": jnp.zeros((1, 1)), "U": jnp.ones((1, 1))},)
+        >>> batch = jb.Batch(inputs=[[[1.0], [2.0]]], targets=[[[1.0], [0.0]]])
+        >>> value, grads = jb.value_and_grad(model, params, batch)
+        >>> print(value, grads[0]["W"])
+        1.0 [[1.]]
+    """
+    objective = Objective(model, loss, method, penalty, mesh)
+    return _value_and_grad(objective, params, objective.checked(params, batch, state), key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value_and_grad(
+    objective: Objective, params: Params, examples: Examples, key: Array | None
+) -> tuple[Array, Params]:
+    evaluation = objective.differentiate(params, examples, key)
+    return evaluation.totals.mean(), evaluation.grads
+
+
+def evaluate(
+    model: Network,
+    params: Params,
+    batch: Batch,
+    loss: Loss = squared_error,
+    *,
+    state: State = None,
+    key: Array | None = None,
+) -> Array:
+    """The value of `value_and_grad` alone, from a forward pass that keeps no outputs."""
+    objective = Objective(model, loss)
+    return _evaluate(objective, params, objective.checked(params, batch, state), key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(objective: Objective, params: Params, examples: Examples, key: Any) -> Array:
+    return objective.evaluate(params, examples, key).totals.mean()
+
+
+def adjoint(
+    model: Network,
+    params: Params,
+    batch: Batch,
+    loss: Loss = squared_error,
+    method: Method = BPTT(),
+    *,
+    state: State = None,
+    key: Array | None = None,
+) -> tuple[State, ...]:
+    """delta(k): minus the total derivative of the loss by the state after step k.
+
+    There is one entry per recurrent layer, shaped like its state, with leaves
+    (batch, time, ...). The arguments are those of `value_and_grad`.
+
+    Examples:
+        >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False), jb.Last())
+        >>> params = ({"W": jnp.full((1, 1), 0.5), "U": jnp.zeros((1, 0))}, {})
+        >>> batch = jb.Batch(jnp.zeros((1, 3, 0)), jnp.zeros((1, 1)))
+        >>> print(jb.adjoint(model, params, batch, lambda y, _: y)[0].ravel())
+        [-0.25 -0.5  -1.  ]
+    """
+    objective = Objective(model, loss, method)
+    return _adjoint(objective, params, objective.checked(params, batch, state), key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _adjoint(objective: Objective, params: Params, examples: Examples, key: Any) -> Any:
+    def minus_loss(nudges: Any) -> Array:
+        nudged = examples._replace(sequences=examples.sequences._replace(nudges=nudges))
+        return -objective.evaluate(params, nudged, key).totals.mean()
+
+    batch, steps, _ = examples.sequences.inputs.shape
+    state, dtype = objective.model.initial_state(params, batch), float_dtype(params)
+    zeros = jax.tree.map(lambda x: jnp.zeros((batch, steps, *x.shape[1:]), dtype), state)
+    return jax.grad(minus_loss)(zeros)
