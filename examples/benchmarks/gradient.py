@@ -67,7 +67,7 @@ def measure(kind, shape, split):
         "flax": ms["flax"] / ms["ours"],
         "torch": ms.get("torch", np.nan) / ms["ours"],
         "floats": f"{ours.temporary_bytes / floats:.1f} / {flax.temporary_bytes / floats:.1f}",
-        "compile": ours.compile_seconds / flax.compile_seconds,
+        "compile": ours.compile_seconds() / flax.compile_seconds(),
         "GFLOP/s": flop / ms["ours"] / 1e6,
     }
 
@@ -108,7 +108,6 @@ def main():
     ratios = "best JAX peer", "flax", "torch"
     rest = "Floats, ours / flax", "Compile time / flax's", "Share of product rate"
     print_row("Cell", "Shape", "ms", *(f"Speed / {r}" for r in ratios), *rest, header=True)
-    measure("Elman", (3, 2, 5), False)  # JAX's and flax's first compilations are slower.
     rows = []
     for kind, shape in itertools.product(args.cells, timing.BRIEF if args.brief else timing.GRID):
         rows.append(measure(kind, shape, args.split))

@@ -1,6 +1,8 @@
 """What long sequences, lengths, a forward pass alone, bfloat16 and the fit loop cost.
 
-python examples/benchmarks/options.py
+    python examples/benchmarks/options.py
+
+Needs flax.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import time
 import jax
 import jax.numpy as jnp
 import optax
+import peers
 import timing
 from jax import lax
 from timing import INPUTS, Compiled, geometric_mean, milliseconds, normal
@@ -21,7 +24,8 @@ KEY = jax.random.key(0)
 
 def problem(model, steps, batch, features=INPUTS):
     inputs = normal(1, batch, steps, features)
-    return model.init(KEY, features), jb.Batch(inputs, normal(2, *model.output_shape(inputs.shape)))
+    targets = normal(2, batch, steps, model.layers[-1].size)
+    return model.init(KEY, features), jb.Batch(inputs, targets)
 
 
 def gradient(model, params, batch, **options):
@@ -33,7 +37,7 @@ def long_sequences(lengths):
     model = jb.Network(jb.LSTM(128), jb.Dense(1))
     runs = {steps: gradient(model, *problem(model, steps, 8, 4)) for steps in lengths}
     for steps, ms in milliseconds(runs, rounds=1).items():
-        memory, compiling = runs[steps].temporary_bytes / 2**20, runs[steps].compile_seconds
+        memory, compiling = runs[steps].temporary_bytes / 2**20, runs[steps].compile_seconds()
         print(
             f"  {steps} steps: {1e3 * ms / steps:.1f} us a step, {memory:.0f} MiB, "
             f"compiled in {compiling:.2f} s"
@@ -59,11 +63,16 @@ def cost_of_lengths(steps, shapes):
 
 
 def plain_forward(cell, params, inputs):
-    def step(state, u):
-        state = jax.vmap(functools.partial(cell.step, params[0]))(state, u)
-        return state, jax.tree.leaves(state)[0]
+    """A hand-written scan with no transposes in its body."""
+    (weights,) = params
+    W = jnp.concatenate([weights["W"], weights["U"]], 1).T
+    gates = peers.lstm_gates if isinstance(cell, jb.LSTM) else peers.elman_gates
 
-    (start,) = jb.Network(cell).initial_state(params, len(inputs))
+    def step(state, u):
+        state = gates(jnp.concatenate([state[0], u], -1) @ W + weights["b"], state)
+        return state, state[0]
+
+    start = tuple(jax.tree.leaves(jb.Network(cell).initial_state(params, len(inputs))))
     state, outputs = lax.scan(step, start, inputs.swapaxes(0, 1))
     return outputs.swapaxes(0, 1), state
 
@@ -91,9 +100,8 @@ def bfloat16(shapes):
         given = model, *problem(model, steps, rows)
         exact, rough = gradient(*given), gradient(*given, method=jb.BPTT(bfloat16=True))
         ms = milliseconds({"exact": exact, "rough": rough})
-        error = optax.tree.norm(optax.tree.sub(rough()[1], exact()[1])) / optax.tree.norm(
-            exact()[1]
-        )
+        ours, true = rough()[1], exact()[1]
+        error = optax.tree.norm(optax.tree.sub(ours, true)) / optax.tree.norm(true)
         print(
             f"  {(steps, rows, units)}: {ms['exact'] / ms['rough']:.2f} times as fast, "
             f"gradient off by {error:.1e} of its norm"

@@ -30,12 +30,20 @@ class Compiled:
     """A function compiled for its arguments. Calling it waits for the result."""
 
     def __init__(self, function, *arguments):
-        self.arguments = arguments
-        gc.collect()
-        start = time.perf_counter()
+        self.function, self.arguments = function, arguments
         self.executable = jax.jit(function).lower(*arguments).compile()
-        self.compile_seconds = time.perf_counter() - start
         self.temporary_bytes = self.executable.memory_analysis().temp_size_in_bytes
+
+    def compile_seconds(self):
+        """Tracing and compiling from empty caches, the quicker of two times."""
+        times = []
+        for _ in range(2):
+            jax.clear_caches()
+            gc.collect()
+            start = time.perf_counter()
+            jax.jit(self.function).lower(*self.arguments).compile()
+            times.append(time.perf_counter() - start)
+        return min(times)
 
     def __call__(self):
         return jax.block_until_ready(self.executable(*self.arguments))
