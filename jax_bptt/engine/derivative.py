@@ -61,8 +61,8 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
 
         return _as_if(plain_gradient, [*point[:n], *seeds.values()], gradient)
 
-    x, y, saved = recurrence.forward(*lax.stop_gradient(primals), saving=True)
-    values, (point, tree) = [*x, *y], jax.tree.flatten((primals, lax.stop_gradient(saved)))
+    x, y, saved = _forward_saving(recurrence, *primals)
+    values, (point, tree) = [*x, *y], jax.tree.flatten((primals, saved))
     types = [jax.typeof(values[i]).to_tangent_aval() for i in smooth]
     changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in moving], types)
     zeros = [zero_from_primal(value, symbolic_zeros=True) for value in values]
@@ -70,6 +70,18 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
     for i, value, change in zip(smooth, tied, changes):
         values[i], zeros[i] = value, change
     return values, zeros
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _forward_saving(recurrence: Recurrence, w: Arrays, x0: Arrays, u: Arrays) -> Any:
+    """It has no derivative. Behind a rule, `jax.grad` does not take its loops apart either."""
+    return recurrence.forward(w, x0, u, saving=True)
+
+
+@functools.partial(_forward_saving.defjvp, symbolic_zeros=True)
+def _forward_saving_jvp(recurrence: Recurrence, primals: Any, _: Any) -> Any:
+    results = _forward_saving(recurrence, *primals)
+    return results, zero_from_primal(results, symbolic_zeros=True)
 
 
 def _moves(tangent: Any) -> bool:
