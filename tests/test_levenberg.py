@@ -108,3 +108,9 @@ def test_it_refuses_many_weights_and_names_the_alternative():
     model = jb.Network(jb.GRU(64))
     with pytest.raises(ValueError, match=r"limit of 4,000.*optax.adam"):
         jb.levenberg_marquardt(model).init(random_params(model, 1))
+
+
+def test_a_bidirectional_row_that_would_not_fit_is_refused():
+    model, zeros = jb.Network(jb.Bidirectional(jb.GRU(16)), jb.Dense(1)), np.zeros((1, 100_000, 1))
+    with pytest.raises(ValueError, match=r"100,000 targets by 1,793 weights.*jb.windows"):
+        jb.fit(model, jb.Batch(zeros, zeros), jb.levenberg_marquardt(model), 1)

@@ -1,5 +1,6 @@
 """The Gauss-Newton normal equations of a network under squared error."""
 
+import math
 from typing import Any
 
 import jax
@@ -16,11 +17,13 @@ from jax_bptt.network.objective import Examples
 from jax_bptt.network.stack import Readout
 from jax_bptt.network.system import System
 
+MAX_ROW_ENTRIES = 2**27
+
 
 def normal_equations(model: Network, params: Params, examples: Examples) -> tuple[Array, Array]:
     """J^T J and J^T r in float64, where r are the weighted residuals and J = dr/dw.
 
-    J is in the network's dtype and is never held whole: each block of it, from the
+    J is in the network's dtype and is not held whole: each block of it, from the
     forward sensitivities, is added in and dropped.
     """
     w = to_vector(params)
@@ -30,6 +33,14 @@ def normal_equations(model: Network, params: Params, examples: Examples) -> tupl
         return dynamics.total(_products, w, system.rows, system.series)
 
     # Sensitivities cannot be carried both ways in time, so J is held for one row at a time.
+    targets = math.prod(examples.targets.shape[1:])
+    if targets * len(w) > MAX_ROW_ENTRIES:
+        raise ValueError(
+            f"With Bidirectional, one row's Jacobian is held whole, and {targets:,} targets by "
+            f"{len(w):,} weights is past its limit of {MAX_ROW_ENTRIES:,} entries. "
+            "Cut the rows with jb.windows, or use jb.trainer with optax.adam or optax.lbfgs."
+        )
+
     def add_row(sums: Any, row: Examples) -> tuple[Any, None]:
         def residuals(w: Array) -> Array:
             at = from_vector(w, params)
