@@ -74,7 +74,7 @@ class Directory:
     def __init__(
         self, path: PathLike, model: dict[str, Any], identity: dict[str, Any], opening: list[float]
     ) -> None:
-        self._file, identity = Path(path) / "checkpoint.npz", {"model": model["layers"], **identity}
+        self._file = Path(path) / "checkpoint.npz"
         self._header = {**model, "identity": identity, "opening": opening}
         self._file.parent.mkdir(parents=True, exist_ok=True)
         archive.require_writable(self._file)
@@ -108,7 +108,7 @@ class Directory:
             archive.write(self._file, "checkpoint", self._header, arrays)
 
     def _require_same_run(self, header: dict[str, Any]) -> None:
-        ours, theirs = self._header["identity"], header["identity"]
+        ours, theirs = ({"model": h["layers"], **h["identity"]} for h in (self._header, header))
         unlike = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
         if not np.allclose(header["opening"], self._header["opening"], 1e-4, 0, equal_nan=True):
             unlike.append("optimizer, loss, data or model (its first steps differ)")
