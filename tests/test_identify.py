@@ -188,6 +188,8 @@ def test_the_columns_of_a_frame_are_matched_by_name(plant):
         plant.simulate(u[100:], y)
     with pytest.raises(ValueError, match="no column 'u'"):
         plant.simulate(frame.rename(columns={"u": "U"}))
+    with pytest.raises(ValueError, match="no column 'u'"):
+        plant.simulate(frame[["y"]])
     assert_equal(plant.step(plant.rest(0), frame.iloc[3]), plant.step(plant.rest(0), u[3]))
     in_seconds = pd.Series(y, np.arange(200) / 100)
     assert_equal(plant.simulate(u, in_seconds), plant.simulate(u, y))
@@ -202,15 +204,26 @@ def test_a_simulation_keeps_its_precision_where_products_are_rounded(plant):
     assert_equal(rounded, plant.simulate(u, y))
 
 
+LOSSY = np.flatnonzero(np.random.default_rng(0).random(600) > 0.2)
+
+
 @pytest.mark.parametrize(
     ("times", "expected"),
     [
         ([0, 1, 2, 5, 6, 7.0], [1, 1, 3, 1, 1, 1]),
-        ([0, 1, 2, 0, 1, 2.0], [1, 1, 0, 1, 1, 1]),
+        ([0, 1, 2, 0, 1, 2.0], [1, 1, -1, 1, 1, 1]),
         ([0, 1, 2.8, 3, 4, np.nan, 6], [1] * 7),
         (np.arange(40) // 10 * 1.0, [1] * 40),
         (np.floor(np.arange(40) * 1.3), [1] * 40),
-        (np.floor(np.arange(300) * 1.05), [1] * 300),
+        ([0, 1, 2, 2, 3, 4.0], [1, 1, 0, 1, 1, 1]),
+        ([0, 1, 3, 4, 5, 5, 6, 7.0], [1] * 8),
+        ([0, 1, 2, 5.97, 5.98, 5.99, 6, 7, 8, 9], [1] * 10),
+        (np.flatnonzero(np.arange(99) % 10 != 9) / 10, ([1] * 8 + [2]) * 9 + [1] * 9),
+        (np.flatnonzero(np.arange(99) % 10 != 9), ([1] * 8 + [2]) * 9 + [1] * 9),
+        (LOSSY * 1.0, [*np.diff(LOSSY), 1]),
+        (pd.period_range("2024-01", periods=5, freq="M").delete(2), [1, 2, 1, 1]),
+        (["2024-01-01", "2024-01-02", "2024-01-04", "2024-01-05"], [1, 2, 1, 1]),
+        (["left", "right", "left"], [1] * 3),
         (np.r_[:200, 240:440] // 10 * 1.0, [1] * 199 + [52] + [1] * 200),
         (pd.bdate_range("2024-01-01", periods=20), [1, 1, 1, 1, 3] * 3 + [1] * 5),
         (np.floor(np.r_[:50, 59:99] * 1.3), [1] * 49 + [10] + [1] * 40),
@@ -225,16 +238,44 @@ def test_what_time_stamps_say(times, expected):
     recording = pd.Series(0, times)
     if isinstance(expected, str):
         with pytest.raises(ValueError, match=expected):
-            clock.strides(recording)
+            clock.read(recording)
     else:
-        assert clock.strides(recording).tolist() == expected
+        assert clock.read(recording).strides.tolist() == expected
+
+
+@pytest.mark.parametrize("period", [1.05, 0.95])
+def test_whole_seconds_may_round_a_period(period):
+    with pytest.warns(UserWarning, match="rounded"):
+        found = clock.read(pd.Series(0, np.floor(np.arange(300) * period)))
+    assert found.strides.tolist() == [1] * 300
+    assert found.period == pytest.approx(period, 0.01)
+
+
+def test_a_repeated_row_is_one_sample(plant):
+    u, rows = plants.delay(1, 200)[0], np.r_[:90, 89:200]
+    assert_equal(plant.simulate(pd.Series(u[rows], rows / 10)), plant.simulate(u)[rows])
+
+
+def test_recordings_that_disagree_in_time_are_refused(plant):
+    u, y = (pd.Series(x, np.arange(200) / 10) for x in plants.delay(1, 200))
+    with pytest.raises(ValueError, match="different indexes"):
+        jb.identify(u.iloc[:-5], y.iloc[5:])
+    with pytest.raises(ValueError, match="different indexes"):
+        plant.simulate(u.iloc[100:], y.iloc[50:100])
+    with pytest.raises(ValueError, match=r"0\.2 apart .* earlier recording are 0\.1"):
+        jb.identify([u, u.iloc[::2]], [y, y.iloc[::2]])
+    assert recordings.paired(u.reset_index(drop=True), y)[1] == pytest.approx(0.1)
+    timed = dataclasses.replace(plant, period=0.1)
+    assert_equal(timed.simulate(u, y), plant.simulate(u.to_numpy(), y.to_numpy()))
+    with pytest.raises(ValueError, match=r"0\.2 apart .* the model are 0\.1"):
+        timed.simulate(u.iloc[::2])
 
 
 def test_rows_that_are_absent_are_never_closed_up(plant, tmp_path, capsys):
     (u, y), kept = plants.delay(1, 200), np.r_[:60, 63:120, 150:200]
     u[60:63] = u[59]
     frame = pd.DataFrame({"u": u, "y": y}).iloc[kept]
-    stretches = recordings.stretches(recordings.paired(u[kept], frame.y))
+    stretches = recordings.stretches(recordings.paired(u[kept], frame.y)[0])
     assert [len(part.u) for part in stretches] == [60, 57, 50]
 
     expected = np.append(plant.simulate(u, y)[kept[:117]], plant.simulate(u[150:]))

@@ -144,6 +144,13 @@ def test_air_quality_as_published(data):
         ("Time;Date", "11:59 PM;3/4/24|12:00 AM;3/5/24|12:02 AM;3/5/24", [60, 120]),
         ("Elapsed Time", "59:59.5|00:00.0|00:00.5", [0.5, 0.5]),
         ("date", "30 Jan 2024|31 Jan 2024|02 Feb 2024", [86_400, 172_800]),
+        ("time", "2024-01-02|2024-01-02 00:00:00.5|2024-01-02 00:00:01", [0.5, 0.5]),
+        ("time", "2024-10-26 23:00 CEST|2024-10-27 05:00 CET|2024-10-27 11:00 CET", [21_600] * 2),
+        ("elapsed", "23:00:00|24:00:00|26:00:00", [3600, 7200]),
+        ("millis", "10|20|40", [10, 20]),
+        ("", "2024-01-02|2024-01-03|2024-01-05", [86_400, 172_800]),
+        ("level", "1|2|4", None),
+        ("Ts", "3|2|1", None),
         ("T", "3|2|1", None),
         ("time", "3|9|1|5", None),
         ("time", "early|late|later", None),
@@ -152,6 +159,12 @@ def test_air_quality_as_published(data):
 def test_time_stamps(read, names, stamps, expected):
     times = read(f"{names};u\n" + "".join(f"{x};7\n" for x in stamps.split("|")), ["u"]).times
     np.testing.assert_equal(times if times is None else np.diff(times), expected)
+
+
+def test_the_unit_of_the_stamps_marks_a_row_of_units(read):
+    for units in ("s,", "s,1"):
+        assert read(f"t,u\n{units}\n0,5\n1,6\n", ["u"]).values.tolist() == [[5], [6]]
+    assert len(read("state,u\non,1\noff,6\n", ["u"]).values) == 2
 
 
 def test_a_column_in_use_is_no_clock_and_stamps_can_be_turned_off(read):

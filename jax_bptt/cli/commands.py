@@ -15,7 +15,7 @@ from jax_bptt.cli import plots
 from jax_bptt.cli.table import Table, as_text_cell, read_table
 from jax_bptt.identification import clock
 from jax_bptt.identification.identify import identify
-from jax_bptt.identification.plant import HOLD, Plant, Scores
+from jax_bptt.identification.plant import Plant, Scores
 from jax_bptt.identification.recordings import unbroken
 from jax_bptt.training import archive
 from jax_bptt.training.job import Interrupted
@@ -24,7 +24,7 @@ from jax_bptt.training.job import Interrupted
 def fit(options: argparse.Namespace) -> int:
     _check_paths([options.data], options.model, options.plot)
     _require_no_other_file(options.model)
-    table = _read(options, options.inputs, options.outputs, options.missing)
+    table, times = _read(options, options.inputs, options.outputs, options.missing)
     (u, y), names = _split(table, len(options.inputs))
     frames = [pd.DataFrame(x, table.times, list(own)) for x, own in zip((u, y), names)]
     path, status = options.model, 0
@@ -42,7 +42,7 @@ def fit(options: argparse.Namespace) -> int:
     print(describe(plant), f"Saved {path}", sep="\n")
     if options.plot:
         simulated, warm = np.full_like(y, np.nan), np.zeros(len(y), bool)
-        even, places = clock.on_grid(u, clock.strides(frames[0]), 1)
+        even, places = times.on_grid(u)
         for part in unbroken(even):
             rows = slice(*places.searchsorted([part.start, part.stop]))
             simulated[rows], warm[rows][: plant.warmup] = plant.simulate(u[rows], y[rows]), True
@@ -59,7 +59,7 @@ def simulate(options: argparse.Namespace) -> int:
         if len(names) != count:
             raise ValueError(f"The model has {count} {side}, so --{side} needs that many names.")
     missing = plant.missing if options.missing is None else options.missing
-    table = _read(options, inputs, outputs, missing, optional=not options.outputs)
+    table, times = _read(options, inputs, outputs, missing, optional=not options.outputs)
     (u, y), (inputs, outputs) = _split(table, len(inputs))
     if not (parts := unbroken(u)):
         raise ValueError("No row has all the inputs.")
@@ -73,9 +73,9 @@ def simulate(options: argparse.Namespace) -> int:
         print(f"Starting from rest: the warm-up has no measured output{late}.")
     if len(parts) > 1:
         print("After each gap it starts from rest. The rows of a gap get no output.")
-    if _jumps(table).size:
+    if (times.strides > 1).any() or (times.strides < 0).any():
         print(
-            f"It holds the inputs through a jump of up to {HOLD} samples, or else starts from rest."
+            f"It holds the inputs over a jump of up to {clock.HOLD} samples, or starts from rest."
         )
     for name, x, least, most in zip(inputs, u.T, *plant.input_range):
         if outside := int(((x < least) | (x > most)).sum()):
@@ -126,13 +126,15 @@ def _read(
     outputs: Sequence[str],
     missing: str | None,
     optional: bool = False,
-) -> Table:
+) -> tuple[Table, clock.Clock]:
     needed, others = (inputs, outputs) if optional else ([*inputs, *outputs], [])
     how = options.rows, missing, options.decimal, not options.no_stamps
     table = read_table(options.data, needed, others, *how)
     (u, y), names = _split(table, len(inputs))
     rows = f"{table.first_row}:{table.first_row + len(u)}"
     print(f"Read rows {rows} of {options.data} ({table.layout}).")
+    if table.unread_stamps:
+        print("Its time stamps were not understood, so absent rows go unnoticed.")
     for side, x, own in zip(("input", "output"), (u, y), names):
         for name, column in zip(own, x.T):
             known = column[~np.isnan(column)]
@@ -141,14 +143,14 @@ def _read(
             print(f"  {side} {name}: {span}{missing}")
     if len(parts := unbroken(u)) > 1:
         print(f"Gaps in the inputs split it into {len(parts)} stretches.")
-    if (jumps := table.first_row + _jumps(table)).size:
-        more = f" ({len(jumps)} jumps in all)" if len(jumps) > 1 else ""
-        print(f"The time stamps jump after row {jumps[0]}{more}.")
-    return table
-
-
-def _jumps(table: Table) -> np.ndarray:
-    return np.flatnonzero(clock.strides(pd.DataFrame(table.values, table.times)) != 1)
+    times = clock.read(pd.DataFrame(u, table.times))
+    for verb, odd in [("jump", ~np.isin(times.strides, (0, 1))), ("repeat", times.strides == 0)]:
+        if len(found := table.first_row + np.flatnonzero(odd)):
+            more = f" ({len(found)} {verb}s in all)" if len(found) > 1 else ""
+            print(f"The time stamps {verb} after row {found[0]}{more}.")
+    if (times.strides != 1).any():
+        print("If only the clock does so, as for daylight saving, give --no-stamps.")
+    return table, times
 
 
 def _split(table: Table, inputs: int) -> tuple[list[np.ndarray], list[tuple[str, ...]]]:

@@ -16,6 +16,7 @@ _LABEL = re.compile(
     r"|m(in|ax)(imum)?|std\.? ?(dev)?|stdev)[.:]?",
     re.IGNORECASE,
 )
+_DIGIT = re.compile(r"\d")
 _MOST_UNITS, _MOST_SUMMARIES = 3, 10
 
 
@@ -55,6 +56,9 @@ def data_cells(
 
     def is_units(row: int) -> bool:
         words = [x for x in cells.iloc[row][places] if x.lower() not in absences and x != "1"]
+        # A unit such as "s" over the stamps has no digit, as they all do.
+        stamps = zip(cells.iloc[row][others], cells.iloc[filled[len(filled) // 2]][others])
+        words += [x for x, usual in stamps if x and _DIGIT.search(usual) and not _DIGIT.search(x)]
         return bool(words) and not any(map(is_number, words))
 
     units = next((n for n, row in enumerate(filled[: _MOST_UNITS + 1]) if not is_units(row)), 0)

@@ -11,12 +11,14 @@ from pandas.tseries.api import guess_datetime_format
 
 from jax_bptt.cli.numbers import is_number, read_with
 
-# A capital T alone is a temperature. The name may be followed by a unit.
+# A capital T or Ts is a temperature. The name may be followed by a unit.
 _NAME = re.compile(
-    r"(# )?((?-i:t)|(elapsed[ _])?time([ _]?stamp)?|date([ _/]?time)?|zeit|uhrzeit|datum)"
-    r"(_(s|ms|us|sec|min|h|utc)| ?[(\[,].*)?",
+    r"(# |_)?((?-i:ts?)|((elapsed|unix|local|utc)[ _]?)?time([ _]?stamp)?|date([ _/]?time)?"
+    r"|elapsed|epoch|(milli)?seconds|millis|zeit(stempel)?|uhrzeit|datum)"
+    r"(_(s|ms|us|ns|sec|min|h|utc)| ?[(\[,].*)?",
     re.IGNORECASE,
 )
+_ZONE = r"(?<=\d) (?![AP]M)[A-Z]{2,5}$"
 _STAMP = re.compile(
     r"(?=.)(?:(\d+)([-/.])\d+\2(\d+)( ?))?(\d+:\d+(:\d+)?(\.\d+)?( [AP]M)?)?", re.IGNORECASE
 )
@@ -27,12 +29,14 @@ def stamp_places(names: Sequence[str]) -> list[int]:
     return [i for i, name in enumerate(names) if _NAME.fullmatch(name)]
 
 
-def to_seconds(cells: Any) -> np.ndarray | None:
+def to_seconds(cells: Any, numeric: bool) -> np.ndarray | None:
     """The times in a frame of text, with NaN for empty cells, or `None` if it shows no clock.
 
     Of the readings that fit, such as with the day first or the month, the steadiest counts.
+    Plain numbers are times only if `numeric`.
     """
-    columns = [cells[place] for place in cells]
+    columns = [cells[i] for i in cells if numeric or not any(map(is_number, cells[i][:100]))]
+    columns = [text.str.replace(_ZONE, "", regex=True) for text in columns]
     if len(columns) > 1:
         date, time = sorted(columns[:2], key=lambda text: text[:9].str.contains(":").any())
         columns.insert(0, (date + " " + time).str.strip())
@@ -49,6 +53,11 @@ def _readings(text: Any) -> list[np.ndarray]:
     marks = (".," if text.str.contains("[.,]").any() else ".") if is_number(sample) else ""
     found = [read_with(text, mark) for mark in marks]
     found += [_as_dates(text, form) for form in _formats(sample.replace(",", "."))]
+    if re.match(r"\d{4}-\d\d-\d\d", sample):  # Its fractions and zeros may come and go.
+        found.append(_as_dates(text, "ISO8601"))
+    if re.fullmatch(r"(\d+ days?,? )?\d+:\d\d:[\d.]+", sample):  # It may pass 24 hours.
+        elapsed: Any = pd.to_timedelta(text, errors="coerce")
+        found.append(elapsed.dt.total_seconds().to_numpy(float))
     return [times for times in found if np.isfinite(times).sum() >= 0.99 * len(filled)]
 
 
@@ -71,7 +80,9 @@ def _formats(sample: str) -> list[str]:
 def _as_dates(text: Any, form: str) -> np.ndarray:
     dates: Any = pd.to_datetime(text.str.replace(",", "."), "coerce", utc=True, format=form)
     seconds = (dates - dates.min()).dt.total_seconds()
-    if "%d" not in form:  # A clock alone starts again at midnight, or on the hour.
+    if (
+        "%d" not in form and form != "ISO8601"
+    ):  # A clock alone starts again at midnight, or on the hour.
         turn = 3600 if form.startswith("%M") else 86_400
         seconds += turn * (seconds.ffill().diff() < -turn / 2).cumsum()
     return seconds.to_numpy(float)

@@ -30,6 +30,7 @@ class Table(NamedTuple):
         names: as the file spells them.
         values: (rows, names), with NaN where a value is missing.
         times: each row's time stamp, if the file has a clock.
+        unread_stamps: whether a column is named as a clock, but could not be read as one.
         first_row: the number of the first among the file's data rows.
         layout: how the file was understood, in words.
     """
@@ -37,6 +38,7 @@ class Table(NamedTuple):
     names: tuple[str, ...]
     values: np.ndarray
     times: np.ndarray | None
+    unread_stamps: bool
     first_row: int
     layout: str
 
@@ -58,7 +60,9 @@ def read_table(
     found = [place for place in places if place is not None]
     if len(set(found)) < len(found):
         raise ValueError(f"The same column is named twice among {', '.join(map(repr, asked))}.")
-    stamps = [i for i in stamp_places(header.cells) if use_stamps and i not in found]
+    named = [i for i in stamp_places(header.cells) if i not in found]
+    # Dates in the first column are a clock under any name, or under none.
+    stamps = [i for i in named or [0] if use_stamps and i not in found]
     try:
         cells, notes = data_cells(text, header, found, stamps, absences(missing))
     except ValueError as error:
@@ -78,15 +82,15 @@ def read_table(
     names = tuple(name if i is None else header.cells[i] for name, i in zip(asked, places))
     separator = _SEPARATORS[header.separator] if len(header.cells) > 1 else "one column"
     layout = [separator, f"names on line {header.line}"]
-    times = to_seconds(cells[stamps].iloc[chosen])
-    layout += ["decimal commas"] * (mark == ",") + notes
-    layout += ["time stamps" + " not understood" * (times is None)] * bool(stamps)
+    times = to_seconds(cells[stamps].iloc[chosen], numeric=bool(named))
+    layout += ["decimal commas"] * (mark == ",") + notes + ["time stamps"] * (times is not None)
     if len(values) > 10 and _is_total(values[:, [place is not None for place in places]]):
         raise ValueError(
             f"{path}, line {cells.index[stop - 1]} holds the sums of the rows above it. "
             f"Leave it out with --rows {first}:{stop - 1}."
         )
-    return Table(names, values, times, first, ", ".join(layout))
+    unread = times is None and use_stamps and bool(named)
+    return Table(names, values, times, unread, first, ", ".join(layout))
 
 
 def as_text_cell(name: str) -> str:

@@ -44,7 +44,7 @@ def identify(
     """
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**31:
         raise ValueError(f"seed must be a whole number from 0 to {2**31 - 1}, but got {seed!r}.")
-    pairs = recordings.paired(inputs, outputs)
+    pairs, period = recordings.paired(inputs, outputs)
     whole = recordings.stretches(pairs)
     parts = recordings.with_held_out(recordings.sampled(whole, SEARCH_SAMPLES)) if whole else []
     names = [recordings.names_of(recordings.listed(x)[0]) for x in (inputs, outputs)]
@@ -66,6 +66,7 @@ def identify(
             linear_held_out=_scores(search.problem, [search.best_linear], scalings[1]),
             input_names=names[0],
             output_names=names[1],
+            period=period,
             flat=np.ndim(recordings.listed(outputs)[0]) == 1,
         )
 

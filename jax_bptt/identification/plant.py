@@ -21,8 +21,6 @@ from jax_bptt.training.archive import PathLike
 from jax_bptt.training.description import describe, rebuild
 
 WARMUP = 50
-HOLD = 10
-"""A simulation holds the last input through a jump in time of up to so many samples."""
 _FAR, _LOST = 100, 1e4  # In standard deviations of the recorded outputs.
 
 
@@ -85,6 +83,7 @@ class Plant:
         linear_held_out: the same for the best linear model.
         input_names: the names of the columns, if they had any.
         output_names: likewise.
+        period: the time between samples, if the recordings had time stamps.
         flat: whether the one output was given as (time,), and so is returned.
         missing: what stood for no measurement in the file, if the command line was told.
     """
@@ -99,6 +98,7 @@ class Plant:
     linear_held_out: Scores
     input_names: tuple[str, ...] = ()
     output_names: tuple[str, ...] = ()
+    period: float | None = None
     flat: bool = False
     missing: str | None = None
 
@@ -178,8 +178,12 @@ class Plant:
             if len(outputs) > len(u):
                 raise ValueError(f"outputs has {len(outputs)} samples, but inputs only {len(u)}.")
             outputs = by_names("outputs", outputs, self.output_names)
-            y = columns("outputs", getattr(outputs, "iloc", outputs)[:warmup], y.shape[1])
-        u, places = clock.on_grid(u, clock.strides(inputs), HOLD)
+            outputs = getattr(outputs, "iloc", outputs)[:warmup]
+            clock.require_same_times(inputs, outputs)
+            y = columns("outputs", outputs, y.shape[1])
+        times = clock.read(inputs)
+        times.require_period(self.period, "the model")
+        u, places = times.on_grid(u, bridged=True)
         measured = np.full((places[: len(y)].max(initial=-1) + 1, y.shape[1]), np.nan)
         measured[places[: len(y)]] = y
         return self.input_scaling.to_unit(u), self.output_scaling.to_unit(measured), places
@@ -209,7 +213,7 @@ class Plant:
         return np.asarray(outputs)[: len(u)], states
 
 
-_IN_HEADER = "input_names", "output_names", "flat", "missing"
+_IN_HEADER = "input_names", "output_names", "period", "flat", "missing"
 _IN_ARRAYS = (
     *("members", "input_scaling", "output_scaling", "delays", "input_range"),
     *("held_out", "linear_held_out"),

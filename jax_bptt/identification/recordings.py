@@ -79,7 +79,7 @@ def names_of(x: Any) -> tuple[str, ...]:
 def by_names(name: str, x: Any, names: Sequence[str]) -> Any:
     """A frame with named columns, as the columns of these names in this order."""
     labels = [label for label in getattr(x, "columns", ()) if isinstance(label, str)]
-    if not names or not labels or len(names) == len(x.columns) == 1:
+    if not names or not labels:
         return x
     if absent := [own for own in names if own not in x.columns]:
         raise ValueError(
@@ -96,9 +96,9 @@ def listed(x: Any) -> list[Any]:
     return list(x) if np.ndim(x) == 3 else [x]
 
 
-def paired(inputs: Any, outputs: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each recording's inputs and outputs, with a row of NaN where its time stamps jump."""
-    us, ys = listed(inputs), listed(outputs)
+def paired(inputs: Any, outputs: Any) -> tuple[list[tuple[np.ndarray, np.ndarray]], float | None]:
+    """Each recording's inputs and outputs, with a row of NaN at each jump; and their period."""
+    us, ys, period = listed(inputs), listed(outputs), None
     if len(us) != len(ys):
         raise ValueError(f"There are {len(us)} recordings of inputs, but {len(ys)} of outputs.")
     names, pairs = (names_of(us[0]), names_of(ys[0])), list[tuple[np.ndarray, np.ndarray]]()
@@ -114,9 +114,12 @@ def paired(inputs: Any, outputs: Any) -> list[tuple[np.ndarray, np.ndarray]]:
             raise ValueError(
                 f"inputs has {len(u)} samples, but outputs has {len(y)}. Time comes first."
             )
-        strides = clock.strides(given[0] if hasattr(given[0], "iloc") else given[1])
-        pairs.append((clock.on_grid(u, strides, 1)[0], clock.on_grid(y, strides, 1)[0]))
-    return pairs
+        clock.require_same_times(*given)
+        times = max(map(clock.read, given), key=lambda c: (bool(c.period), (c.strides != 1).sum()))
+        times.require_period(period, "an earlier recording")
+        pairs.append((times.on_grid(u)[0], times.on_grid(y)[0]))
+        period = period or times.period
+    return pairs, period
 
 
 def unbroken(u: np.ndarray) -> list[slice]:

@@ -104,7 +104,8 @@ def fit(
     if directory is not None:
         identity = {
             "data set": _digest(data) if isinstance(data, Batch) else None,
-            "validation set": validation and [_digest(validation), judge and judge.every],
+            "validation set": validation and _digest(validation),
+            "validate_every": judge and judge.every,
             "key": digest(jax.random.key_data(key)),
             "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
             **_optimizer_identity(chosen, state.train.params),
