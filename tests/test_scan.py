@@ -276,3 +276,38 @@ def test_flax_lstm_in_half_the_memory():
         return temporary_bytes(jax.grad(loss), weights, inputs)
 
     assert memory(jb.scan) <= memory(lax.scan) / 2
+
+
+def weights_in_the_carry(scan, w, xs):
+    return scan(lambda c, u: ((c[0], jnp.tanh(c[1] @ c[0] + u)), None), (w, xs[0]), xs)[0][1].sum()
+
+
+def a_history_in_the_carry(scan, w, xs):
+    def step(carry, u):
+        h, history, k = carry
+        h = jnp.sin(h @ w + u + history[k // 2])
+        return (h, history.at[k].set(h), k + 1), history[k // 3]
+
+    return scan(step, (xs[0], jnp.zeros_like(xs), 0), xs)[1].sum()
+
+
+@pytest.mark.parametrize("case", [weights_in_the_carry, a_history_in_the_carry])
+def test_a_large_carry_that_hardly_changes_is_not_saved_at_each_step(case):
+    ours, theirs = (jax.grad(functools.partial(case, scan)) for scan in (jb.scan, lax.scan))
+    given = 0.1 * normal(0, 32, 32), normal(1, 400, 1, 32)
+    assert_close(ours(*given), theirs(*given))
+    assert temporary_bytes(ours, *given) <= temporary_bytes(theirs, *given)
+
+
+def test_symbolic_shapes():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("k, 3"), XS.dtype)
+    exported = jax.export.export(jax.jit(lambda xs: plain(jb.scan, W, X0, xs)))(shape)
+    assert_close(exported.call(XS), plain(lax.scan, W, X0, XS))
+
+
+def test_no_tracer_leaks():
+    def gradient(scan):
+        return jax.jit(jax.grad(lambda w: plain(scan, w, X0, XS)[0].sum()))(W)
+
+    with jax.checking_leaks():
+        assert_close(gradient(jb.scan), gradient(lax.scan))

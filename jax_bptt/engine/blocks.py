@@ -16,9 +16,10 @@ _INDEXING: dict[str, Any] = {"allow_negative_indices": False}
 def room(variable: Var, steps: int, axis: int = 0) -> Array:
     """Zeros, for a variable's values at so many steps."""
     kind: Any = unmapped_aval(steps, axis, variable.aval)
-    if jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):
-        return jnp.zeros(kind.shape, kind.dtype)
-    return ad.zeros_like_aval(kind)  # Unlike jnp.zeros, it keeps the sharding.
+    if not jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):
+        return ad.zeros_like_aval(kind)  # Unlike jnp.zeros, it keeps the sharding.
+    bits = ad.zeros_like_aval(jax.make_jaxpr(jax.random.key_data)(kind).out_avals[0])
+    return jax.random.wrap_key_data(bits, dtype=kind.dtype)
 
 
 class Series(NamedTuple):

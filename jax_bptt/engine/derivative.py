@@ -6,6 +6,7 @@ and their own reverse derivative would take quadratic time.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,12 +51,13 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
         (w, _, u), saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
         seeds = {i: c for i, c in zip(smooth, cotangents) if c is not None}
         gradient = backward(recurrence, w, u, saved, by, lax.stop_gradient(seeds))
+        has_seed = [i in seeds for i in smooth]
 
         def plain_gradient(*given: Any) -> Arrays:
             def seeded(*varied: Any) -> Arrays:
                 new = dict(zip(moving, varied))
                 values = plain(*(new.get(i, x) for i, x in enumerate(given[:n])))
-                return [value for i, value in zip(smooth, values) if i in seeds]
+                return list(itertools.compress(values, has_seed))
 
             return list(jax.vjp(seeded, *(given[i] for i in moving))[1](list(given[n:])))
 

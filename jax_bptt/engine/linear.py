@@ -65,7 +65,7 @@ def _batch(
     if all(axis is None for axis in axes):
         results = linear_map(apply, transpose, operands[:count], operands[count:], types)
         return results, [None] * len(results)
-    size = mapped.size
+    size, mesh_axis = mapped.size, mapped.explicit_mesh_axis
     point_axes, vector_axes = list(axes[:count]), list(axes[count:])
 
     def transpose_each(point: list[Any], cotangents: list[Any]) -> list[Any]:
@@ -80,7 +80,7 @@ def _batch(
         transpose_each,
         operands[:count],
         operands[count:],
-        [unmapped_aval(size, 0, t) for t in types],
+        [unmapped_aval(size, 0, t, mesh_axis) for t in types],
     )
     return results, [0] * len(results)
 

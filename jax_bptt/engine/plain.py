@@ -20,9 +20,10 @@ def plain_scan(
         return results[: len(x)], results[len(x) :]
 
     def scan(x: list[Array], u: list[Array], steps: int) -> tuple[list[Array], list[Array]]:
-        return lax.scan(body, x, u, steps, unroll=options.unroll)
+        return lax.scan(body, x, u, None if u else steps, unroll=options.unroll)
 
-    x, u, steps = x0, [jnp.moveaxis(a, options.axis, 0) for a in u], options.steps
+    x, steps = x0, options.steps
+    u = [jnp.moveaxis(a, options.axis, 0) if options.axis else a for a in u]
     if options.checkpoint is True:
         size = round(steps**0.5)
         count, rest = divmod(steps, size)

@@ -15,7 +15,8 @@ from jax_bptt.engine.derivative import solve
 from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.plan import Checkpoint, Options
 from jax_bptt.engine.recurrence import Arrays, Recurrence
-from jax_bptt.engine.tracing import must_run_stepwise, prepare
+from jax_bptt.engine.stepwise import must_run_stepwise
+from jax_bptt.engine.tracing import prepare
 
 Carry = TypeVar("Carry")
 
@@ -39,9 +40,9 @@ def scan(
     too, but the weights that `f` closes over get theirs from one product per
     block of steps, and less is saved for the backward pass.
 
-    A step that has side effects, callbacks, a `lax.cond`, `rbg` keys or a `custom_vjp` of
-    its weights cannot be rescheduled.
-    It runs as it would in `lax.scan`, and `checkpoint=True` still holds.
+    Some steps cannot be rescheduled: those with side effects, callbacks, a `lax.cond`, `rbg`
+    keys, symbolic shapes, a `custom_vjp` of their weights, a sharded lookup, or small writes
+    to a large carry. They run in `lax.scan` itself, with `jax.checkpoint` if `checkpoint=True`.
 
     Args:
         f: `f(carry, x) -> (carry, y)`.
@@ -97,7 +98,8 @@ def scan_along(
     x0, u = jax.tree.leaves(init), jax.tree.leaves(xs)
     unroll = steps if unroll is True or (unroll == 0 and unroll is not False) else unroll or 1
     options = Options(steps, axis, unroll, checkpoint, total)
-    if must_run_stepwise(step.jaxpr):
+    sizes = [steps, *(n for a in [*x0, *u, *step.consts] for n in jnp.shape(a))]
+    if any(map(jax.export.is_symbolic_dim, sizes)) or must_run_stepwise(step.jaxpr, len(x0)):
         results = plain_scan(jaxpr_as_fun(step), x0, u, options)
     else:
         results = _compile(step.jaxpr)(step.consts, x0, u, options)
@@ -141,8 +143,9 @@ def _compile(jaxpr: Jaxpr) -> Callable[..., Arrays]:
 def _solve(
     jaxpr: Callable[[], Any], closure: Arrays, x0: Arrays, u: Arrays, options: Options
 ) -> Arrays:
-    n = len(x0)
-    step = prepare(jaxpr(), closure, carried=n)
+    traced = jaxpr()
+    unchanged = {i: x for i, x in enumerate(x0) if traced.outvars[i] is traced.invars[i]}
+    step, n = prepare(traced, closure, len(x0), unchanged), len(x0) - len(unchanged)
     recurrence = Recurrence(
         step.graph,
         weights=list(step.fixed),
@@ -153,4 +156,8 @@ def _solve(
         options=options,
         plan=plan.choose(step, n, options),
     )
-    return solve(recurrence, list(step.fixed.values()), x0, u)
+    moving = [x for i, x in enumerate(x0) if i not in unchanged]
+    results = list(solve(recurrence, list(step.fixed.values()), moving, u))
+    for i, x in unchanged.items():
+        results.insert(i, x)
+    return results
