@@ -7,10 +7,11 @@ import sys
 import textwrap
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, assert_close, random_batch, random_params
+from helpers import KEY, assert_close, normal, random_batch, random_params
 
 import jax_bptt as jb
 
@@ -81,6 +82,75 @@ def test_a_batch_that_the_user_has_sharded(x64):
     assert_close(jb.value_and_grad(MODEL, params, sharded, mesh=mesh), expected)
     with jax.set_mesh(mesh):
         assert_close(jb.value_and_grad(MODEL, params, sharded, mesh=mesh), expected)
+
+
+@pytest.mark.slow
+def test_a_network_inside_the_users_own_sharding(x64):
+    batch = random_batch(MODEL, 4, 5, 2, lengths=np.array([5, 0, 1, 3]))
+    params, mesh = random_params(MODEL, 2), jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))
+    sharded = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("d")))
+
+    def apply(params, batch):
+        return MODEL.apply(params, batch.inputs, lengths=batch.lengths)
+
+    by_hand = jax.shard_map(apply, mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+    expected = apply(params, batch), jb.value_and_grad(MODEL, params, batch, key=KEY)
+    assert_close(apply(params, sharded), expected[0])
+    assert_close(jax.jit(by_hand)(params, sharded), expected[0])
+    assert_close(jb.value_and_grad(MODEL, params, sharded, key=KEY), expected[1])
+
+
+@pytest.mark.slow
+def test_a_mesh_takes_arrays_from_other_devices_and_works_under_set_mesh(x64):
+    batch, params = random_batch(MODEL, 4, 5, 2), random_params(MODEL, 2)
+    mesh = jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))
+
+    def results(params, batch, mesh):
+        run = jb.fit(MODEL, batch, optax.adam(0.1), 3, params=params, validation=batch, mesh=mesh)
+        return run.history, jb.value_and_grad(MODEL, params, batch, mesh=mesh)
+
+    expected = results(params, batch, None)
+    assert_close(results(*jax.device_put((params, batch), jax.devices("cpu")[1]), mesh), expected)
+    with jax.set_mesh(mesh):
+        assert_close(results(params, batch, mesh), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["mapped", "keys", "lookup"])
+def test_scan_under_explicit_axes(x64, case):
+    def mapped(scan, w, xs):
+        return jax.vmap(lambda x: scan(lambda h, u: (jnp.sin(h @ w + u), h), x[0], x)[1], 1)(xs)
+
+    def keys(scan, w, xs):
+        def step(carry, u):
+            key, draw = jax.vmap(jax.random.split, out_axes=1)(carry[1])
+            return (jnp.sin(carry[0] @ w + u + jax.vmap(jax.random.normal)(draw)[:, None]), key), u
+
+        first = jax.sharding.reshard(jax.random.split(KEY, 4), jax.P("d"))
+        return scan(step, (xs[0], first), xs)[0][0]
+
+    def lookup(scan, w, xs):
+        def step(h, token):
+            return jnp.sin(h @ w + w.at[token].get(out_sharding=jax.P("d"))), h
+
+        return scan(step, xs[0], (xs[..., 0] > 0).astype(int))[1]
+
+    function = {"mapped": mapped, "keys": keys, "lookup": lookup}[case]
+
+    def gradient(scan):
+        w, xs = normal(0, 3, 3), jax.device_put(normal(1, 7, 4, 3), jax.P(None, "d"))
+        return jax.jit(jax.grad(lambda w, xs: function(scan, w, xs).sum()))(w, xs)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
+        assert_close(gradient(jb.scan), gradient(jax.lax.scan))
+
+
+@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_value_has_the_gradient_as_its_derivative(x64, split):
+    batch, params = random_batch(MODEL, 3, 5, 2), random_params(MODEL, 2)
+    mesh = jax.devices("cpu") if split else None
+    both = jax.grad(lambda p: jb.value_and_grad(MODEL, p, batch, mesh=mesh), has_aux=True)
+    assert_close(*both(params))
 
 
 JOB = """

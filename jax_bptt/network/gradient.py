@@ -14,7 +14,7 @@ from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective, Penalty
 from jax_bptt.network.scoring import Loss
-from jax_bptt.network.sharding import Devices
+from jax_bptt.network.sharding import Devices, reachable
 
 
 def value_and_grad(
@@ -52,6 +52,7 @@ def value_and_grad(
         1.0 [[1.]]
     """
     objective = Objective(model, loss, method, penalty, mesh)
+    params = reachable(objective.mesh, params)
     return _value_and_grad(objective, params, objective.checked(params, batch, state), key)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax_bptt.cells.base import Params, require_count
 from jax_bptt.engine.plan import Checkpoint
 from jax_bptt.engine.scan import check_checkpoint, scan_along
+from jax_bptt.network.sharding import varying_as
 from jax_bptt.network.system import System
 
 
@@ -30,6 +31,7 @@ class Method:
     def run(self, system: System, params: Params, total: bool = False) -> Results:
         """Results with leaves (batch, time, ...), or with `total` the sum of each."""
         start = system.each_row(functools.partial(system.start, params))
+        start = varying_as((params, system.series), start)
         carry, results = self._scan(system, params, start, total)
         at_end = system.each_row(functools.partial(system.finish, params), carry)
         return Results(system.state(carry), results, at_end)
@@ -47,7 +49,8 @@ class BPTT(Method):
             for a second forward pass. `"auto"` does so once the states get large.
         truncate: carry the state on, but cut the gradient every so many steps.
         bfloat16: round the operands of matrix products to bfloat16. The state, the
-            weights and every sum stay in float32.
+            weights and every sum stay in float32. On a CPU it skips a step that has a
+            `lax.cond`, and products in a step's own loop or `jax.checkpoint`.
     """
 
     checkpoint: Checkpoint = "auto"

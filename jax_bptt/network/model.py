@@ -14,6 +14,7 @@ from jax_bptt.network import batch as checks
 from jax_bptt.network import shapes
 from jax_bptt.network.layers import Bidirectional, Embed, Last, Stateless
 from jax_bptt.network.methods import BPTT, Method
+from jax_bptt.network.sharding import like_inputs
 from jax_bptt.network.stack import Readout, Sequences
 from jax_bptt.network.unroll import is_recurrent, row_keys, unroll
 
@@ -125,7 +126,7 @@ def checked_sequences(
     if isinstance(first, Embed):
         _check_tokens(first, inputs, lengths)
     if state is not None:
-        state = _checked_state(model, params, state, len(inputs))
+        state = _checked_state(model, params, state, inputs.shape[0])
     return Sequences(inputs, lengths, resets, state=state)
 
 
@@ -133,9 +134,12 @@ def checked_sequences(
 def _run(
     model: Network, params: Params, data: Sequences, key: Any, method: Method, readout: Readout
 ) -> tuple[Any, State]:
-    data = data._replace(keys=row_keys(key, len(data.inputs)))
-    results = method.run(unroll(model.layers, params, data, method, readout), params)
-    return results.each_step if results.at_end is None else results.at_end, results.state
+    def run(params: Params, data: Sequences) -> tuple[Any, State]:
+        results = method.run(unroll(model.layers, params, data, method, readout), params)
+        return results.each_step if results.at_end is None else results.at_end, results.state
+
+    data = data._replace(keys=row_keys(key, data.inputs.shape[0]))
+    return like_inputs(data.inputs, run, by_row=True)(params, data)
 
 
 def _check_layers(layers: tuple[Any, ...]) -> None:

@@ -18,7 +18,7 @@ from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network, checked_sequences
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.shapes import output_shape
-from jax_bptt.network.sharding import Devices, as_mesh, over_rows
+from jax_bptt.network.sharding import Devices, as_mesh, like_inputs, over_rows, reachable
 from jax_bptt.network.stack import Readout, Sequences
 from jax_bptt.network.system import System
 from jax_bptt.network.unroll import row_keys, unroll
@@ -93,7 +93,8 @@ class Objective:
         data = checked_sequences(self.model, params, batch.inputs, state, *timing)
         shape = output_shape(self.model.layers, data.inputs.shape)
         given = batch.targets, batch.weights, data.lengths
-        return Examples(data, *scoring.checked_targets(self.loss, shape, *given))
+        examples = Examples(data, *scoring.checked_targets(self.loss, shape, *given))
+        return reachable(self.mesh, examples)
 
     def evaluate(self, params: Params, examples: Examples, key: Array | None = None) -> Evaluation:
         """The forward pass alone."""
@@ -129,7 +130,7 @@ class Objective:
 
         def share(params: Params) -> tuple[Array, Any]:
             totals, state = self._totals(params, examples)
-            whole = total(jax.lax.stop_gradient(totals))
+            whole = total(totals)
             return totals.per(whole), (whole, state)
 
         if not isinstance(self.method, rtrl.RTRL):
@@ -174,7 +175,8 @@ class Objective:
         data = examples.sequences
         data = data._replace(keys=row_keys(key, len(data.inputs)))
         if self.mesh is None:
-            return local(params, examples._replace(sequences=data), lambda x: x)
+            alone = like_inputs(data.inputs, lambda *given: local(*given, lambda x: x), False)
+            return alone(params, examples._replace(sequences=data))
         if data.lengths is None and len(data.inputs) % self.mesh.size:
             # The rows that are added to fill the devices get the length zero.
             data = data._replace(lengths=jnp.full(len(data.inputs), data.inputs.shape[1], "int32"))

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jax_bptt.network.batch import is_concrete
+
 Devices = Any
 """A `jax.sharding.Mesh`, a sequence of devices, or `None`."""
 
@@ -58,9 +60,57 @@ def over_rows(mesh: Mesh, local: Callable[..., Any], by_row: Any, shared: Any, r
         return run(shared, rows)
 
 
+def like_inputs(inputs: Array, function: Callable[..., Any], by_row: bool) -> Callable[..., Any]:
+    """`function`, with the compiler left to follow a sharding that is in the type of `inputs`.
+
+    With `by_row`, every result has the batch first, and is split as that of the inputs is.
+    """
+    sharding = jax.typeof(inputs).sharding
+    if not any(sharding.spec):
+        return function
+
+    def automatic(*arguments: Any) -> Any:
+        rows = PartitionSpec(*sharding.spec[:1] if by_row else ())
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            wrapped: Any = jax.sharding.auto_axes(function, out_sharding=rows)
+            return wrapped(*arguments)
+
+    return automatic
+
+
+def varying_as(others: Any, tree: Any) -> Any:
+    """The tree, typed to vary between the devices of a `shard_map` as the others do."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    never = jnp.stack([jnp.ravel(x)[:0].any() for x in jax.tree.leaves(others)]).any()
+    return jax.tree.map(lambda x: jnp.where(never, x, x), tree)
+
+
+def reachable(mesh: Mesh | None, tree: Any) -> Any:
+    """The tree, with any array that is committed to other devices moved to the mesh."""
+    if mesh is None:
+        return tree
+
+    def moved(x: Any) -> Any:
+        committed = isinstance(x, Array) and is_concrete(x) and x.committed
+        if committed and x.sharding.device_set != set(mesh.devices.flat):
+            return jax.device_put(x, _whole(mesh))
+        return x
+
+    return jax.tree.map(moved, tree)
+
+
 def replicate(mesh: Mesh | None, tree: Any) -> Any:
     """The tree on every device of the mesh, or on the default device."""
     if mesh is None:
         return jax.tree.map(jnp.asarray, tree)
-    whole = NamedSharding(mesh, PartitionSpec())
-    return jax.jit(lambda tree: tree, out_shardings=whole)(tree)
+    return jax.jit(lambda tree: tree, out_shardings=_whole(mesh))(reachable(mesh, tree))
+
+
+def _whole(mesh: Mesh) -> NamedSharding:
+    """Under `jax.set_mesh`, arrays must have axes of the kinds that it has set."""
+    context = jax.sharding.get_abstract_mesh()
+    if context.explicit_axes:
+        devices = mesh.devices.reshape(context.axis_sizes)
+        mesh = Mesh(devices, context.axis_names, context.axis_types)
+    return NamedSharding(mesh, PartitionSpec())
