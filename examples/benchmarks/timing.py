@@ -49,7 +49,7 @@ class Compiled:
         return jax.block_until_ready(self.executable(*self.arguments))
 
 
-def milliseconds(contenders, rounds=3, seconds=0.08):
+def milliseconds(contenders, rounds=9, seconds=0.05):
     """Each one's best median over interleaved rounds, so that drift hits all alike."""
     medians = {name: [] for name in contenders}
     for _ in range(rounds):
