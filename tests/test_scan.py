@@ -311,3 +311,18 @@ def test_no_tracer_leaks():
 
     with jax.checking_leaks():
         assert_close(gradient(jb.scan), gradient(lax.scan))
+
+
+def test_a_mixed_derivative_through_results_that_one_weight_does_not_move():
+    def loss(scan, w, a):
+        def step(carry, u):
+            p, q, n, key = carry
+            return (jnp.sin(w * p + u), jnp.cos(a * q + u), n + 1, jax.random.split(key)[0]), (p, q)
+
+        (p, q, *_), (y, z) = scan(step, (0.1, 0.2, 0, KEY), jnp.arange(4.0))
+        return p * q + y @ z
+
+    def mixed(scan):
+        return jax.jacrev(lambda a: jax.value_and_grad(loss, 1)(scan, 0.5, a))(0.7)
+
+    assert_close(mixed(jb.scan), mixed(lax.scan))

@@ -80,9 +80,8 @@ def _formats(sample: str) -> list[str]:
 def _as_dates(text: Any, form: str) -> np.ndarray:
     dates: Any = pd.to_datetime(text.str.replace(",", "."), "coerce", utc=True, format=form)
     seconds = (dates - dates.min()).dt.total_seconds()
-    if (
-        "%d" not in form and form != "ISO8601"
-    ):  # A clock alone starts again at midnight, or on the hour.
+    # A clock alone starts again at midnight, or on the hour.
+    if "%d" not in form and form != "ISO8601":
         turn = 3600 if form.startswith("%M") else 86_400
         seconds += turn * (seconds.ffill().diff() < -turn / 2).cumsum()
     return seconds.to_numpy(float)

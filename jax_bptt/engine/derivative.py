@@ -38,8 +38,11 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
     smooth = [i for i, v in enumerate(results) if v in moved]
     groups, n = jax.tree.structure(primals), len(names)
 
+    def plain_results(*arguments: Any) -> Arrays:
+        return _solve_plainly(recurrence, *jax.tree.unflatten(groups, arguments))
+
     def plain(*arguments: Any) -> Arrays:
-        values = _solve_plainly(recurrence, *jax.tree.unflatten(groups, arguments))
+        values = plain_results(*arguments)
         return [values[i] for i in smooth]
 
     def sensitivities(point: Arrays, directions: Arrays) -> Arrays:
@@ -64,14 +67,13 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
         return _as_if(plain_gradient, [*point[:n], *seeds.values()], gradient)
 
     x, y, saved = _forward_saving(recurrence, *primals)
-    values, (point, tree) = [*x, *y], jax.tree.flatten((primals, saved))
+    point, tree = jax.tree.flatten((primals, saved))
+    # A result that this derivative does not move may yet be moved by an outer one.
+    values = _as_if(plain_results, arguments, [*x, *y])
     types = [jax.typeof(values[i]).to_tangent_aval() for i in smooth]
     changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in moving], types)
-    zeros = [zero_from_primal(value, symbolic_zeros=True) for value in values]
-    tied = _as_if(plain, arguments, [values[i] for i in smooth])
-    for i, value, change in zip(smooth, tied, changes):
-        values[i], zeros[i] = value, change
-    return values, zeros
+    given, zeros = dict(zip(smooth, changes)), zero_from_primal(values, symbolic_zeros=True)
+    return values, [given.get(i, zero) for i, zero in enumerate(zeros)]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
