@@ -58,7 +58,8 @@ def _readings(text: Any) -> list[np.ndarray]:
     if re.fullmatch(r"(\d+ days?,? )?\d+:\d\d:[\d.]+", sample):  # It may pass 24 hours.
         elapsed: Any = pd.to_timedelta(text, errors="coerce")
         found.append(elapsed.dt.total_seconds().to_numpy(float))
-    return [times for times in found if np.isfinite(times).sum() >= 0.99 * len(filled)]
+    spared = max(len(filled) / 100, len(filled) >= 10)  # Such as a last line of text.
+    return [times for times in found if np.isfinite(times).sum() >= len(filled) - spared]
 
 
 def _formats(sample: str) -> list[str]:
