@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
-from jax.interpreters import ad
 
-from jax_bptt.engine.blocks import Series, room
+from jax_bptt.engine.blocks import Series, room, zeros
+from jax_bptt.engine.forward import Planned, Saved
 from jax_bptt.engine.graph import Graph, Values, aval, evaluate, variables
 from jax_bptt.engine.products import multiply
-from jax_bptt.engine.recurrence import Arrays, Recurrence, Saved
+from jax_bptt.engine.recurrence import Arrays
 from jax_bptt.engine.sweep import Sweep
 from jax_bptt.engine.tracing import Step, is_weight_product, prepare
 
@@ -34,7 +34,7 @@ class _Taps(NamedTuple):
 
 
 def backward(
-    recurrence: Recurrence,
+    recurrence: Planned,
     w: Arrays,
     u: Arrays,
     saved: Saved,
@@ -55,11 +55,7 @@ def backward(
     weights, n = dict(zip(recurrence.weights, w)), len(recurrence.state)
     by_weights, by_inputs = ([v for v in vs if v in by] for vs in (weights, recurrence.inputs))
     dy = {i - n: seed for i, seed in seeds.items() if i >= n}
-    # Only what lies between `by` and a seed takes part. The rest would add 0 times NaN.
-    results = [*recurrence.next_state, *recurrence.outputs]
-    active = recurrence.moved_by(by) & recurrence.moving(results[i] for i in seeds)
-    pairs = enumerate(zip(recurrence.state, recurrence.next_state))
-    leaves = [i for i, pair in pairs if not active.isdisjoint(pair)]
+    active, leaves = recurrence.between(by, seeds)
     taps = _find_taps(recurrence, by_weights, active)
     step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, leaves, by_inputs, dy)
     state_in, inputs_in, dx_in, dy_in = inputs
@@ -93,21 +89,17 @@ def backward(
         du = [Series(x, first, options.axis).with_block(part) for x, part in zip(du, du_here)]
         return dx, [filled[v] for v in sweep.kept], dw, du
 
-    dw = list(map(_zeros, by_weights))
+    dw = list(map(zeros, by_weights))
     du = [room(v, blocks.steps, options.axis) for v in by_inputs]
     scratch = [room(v, blocks.size) for v in sweep.kept]
-    dx = [seeds[i] if i in seeds else _zeros(recurrence.state[i]) for i in leaves]
+    dx = [seeds[i] if i in seeds else zeros(recurrence.state[i]) for i in leaves]
     dx, _, dw, du = blocks.fold(block, (dx, scratch, dw, du), reverse=True)
     state = [recurrence.state[i] for i in leaves]
     gradient = dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx, *du]))
-    return [gradient[v] if v in gradient else _zeros(v) for v in by]
+    return [gradient[v] if v in gradient else zeros(v) for v in by]
 
 
-def _zeros(v: Var) -> Array:
-    return ad.zeros_like_aval(v.aval)
-
-
-def _find_taps(recurrence: Recurrence, by_weights: Sequence[Var], active: set[Var]) -> _Taps:
+def _find_taps(recurrence: Planned, by_weights: Sequence[Var], active: set[Var]) -> _Taps:
     weights, eqns = set(by_weights), recurrence.graph.eqns
     eqns = [e for e in eqns if weights & {*variables(e.invars)} and active & {*e.outvars}]
     operands = variables(a for e in eqns for a in e.invars)
@@ -119,7 +111,7 @@ def _find_taps(recurrence: Recurrence, by_weights: Sequence[Var], active: set[Va
 
 
 def _trace_adjoint_step(
-    recurrence: Recurrence,
+    recurrence: Planned,
     weights: Values,
     taps: _Taps,
     leaves: Sequence[int],
@@ -151,8 +143,7 @@ def _trace_adjoint_step(
             results = recurrence.graph.run({**known, **varied}, wanted, evaluate_nudged)
             return jax.tree.unflatten(tree, results)
 
-        zeros = list(map(_zeros, taps.results))
-        at = [known[v] for v in state], [known[v] for v in by_inputs], zeros
+        at = [known[v] for v in state], [known[v] for v in by_inputs], [*map(zeros, taps.results)]
         _, pull_back, (saved, operands) = jax.vjp(tapped_step, *at, has_aux=True)
         return (
             saved,

@@ -13,6 +13,10 @@ from jax.interpreters import ad
 _INDEXING: dict[str, Any] = {"allow_negative_indices": False}
 
 
+def zeros(variable: Var) -> Array:
+    return ad.zeros_like_aval(variable.aval)
+
+
 def room(variable: Var, steps: int, axis: int = 0) -> Array:
     """Zeros, for a variable's values at so many steps."""
     kind: Any = unmapped_aval(steps, axis, variable.aval)
@@ -59,17 +63,13 @@ class Blocks(NamedTuple):
         whole, full = range(0, self.steps - rest, self.size), functools.partial(block, self.size)
         if reverse and rest:
             carry = block(rest, whole.stop, carry)
-        carry = repeat(whole[::-1] if reverse else whole, full, carry)
+        carry = repeat(whole, full, carry, reverse)
         return block(rest, whole.stop, carry) if rest and not reverse else carry
 
 
-def repeat(ks: range, body: Callable[[Any, Any], Any], carry: Any, unroll: int = 1) -> Any:
-    """`for k in ks: carry = body(k, carry)`, as a `lax.scan`."""
+def repeat(ks: range, body: Callable[[Any, Any], Any], carry: Any, reverse: bool, unroll: int = 1) -> Any:
+    """`carry = body(k, carry)` for each k, as a `lax.scan`."""
     if len(ks) <= 1:
         return body(ks.start, carry) if ks else carry
-
-    def step(counted: tuple[Array, Any], _: None) -> tuple[Any, None]:
-        k, carry = counted
-        return (k + ks.step, body(k, carry)), None
-
-    return lax.scan(step, (ks.start, carry), None, len(ks), ks.step < 0, unroll)[0][1]
+    times = jnp.arange(ks.start, ks.stop, ks.step, dtype=jnp.int32)
+    return lax.scan(lambda x, k: (body(k, x), None), carry, times, None, reverse, unroll)[0]

@@ -5,41 +5,75 @@ come from `plain_scan`: the fast passes index whole-sequence arrays at every ste
 and their own reverse derivative would take quadratic time.
 """
 
+import abc
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax import lax
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Var
 
-from jax_bptt.engine.adjoint import backward
 from jax_bptt.engine.graph import is_continuous
 from jax_bptt.engine.linear import jvp_by, linear_map
 from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.recurrence import Arrays, Recurrence
 
 
+class Passes(NamedTuple):
+    """The two passes of a gradient.
+
+    Attributes:
+        forward: `(w, x0, u) -> (results, saved)`.
+        backward: `(w, x0, u, saved, seeds) -> gradient`. The seeds are dE/dx(K) and
+            dE/dy(1..K) where they are not zero, by position among the results.
+    """
+
+    forward: Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Any]]
+    backward: Callable[[Arrays, Arrays, Arrays, Any, dict[int, Array]], Arrays]
+
+
+class Solver(abc.ABC):
+    """One way to run a recurrence. Its results are the leaves of x(K), then those of y(1..K)."""
+
+    def __init__(self, recurrence: Recurrence) -> None:
+        self.recurrence = recurrence
+
+    @abc.abstractmethod
+    def run(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
+        """The results, with nothing saved."""
+
+    @abc.abstractmethod
+    def passes(self, by: Sequence[Var]) -> Passes:
+        """The passes of the gradient by these weights, leaves of the state and inputs."""
+
+    def run_plainly(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
+        """The results, in a form that JAX can differentiate by itself."""
+        step = functools.partial(self.recurrence.step, *w)
+        return plain_scan(step, x0, u, self.recurrence.options)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def solve(recurrence: Recurrence, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
-    """The leaves of x(K), then those of y(1..K)."""
-    x, y, _ = recurrence.forward(w, x0, u)
-    return [*x, *y]
+def solve(solver: Solver, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
+    """`solver.run`, with its derivatives."""
+    return solver.run(w, x0, u)
 
 
 @functools.partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
-    names = [*recurrence.weights, *recurrence.state, *recurrence.inputs]
+def _solve_jvp(solver: Solver, primals: Any, tangents: Any) -> Any:
+    recurrence = solver.recurrence
+    names = recurrence.arguments
     arguments, directions = jax.tree.leaves(primals), jax.tree.leaves(tangents)
     moving = [i for i, t in enumerate(directions) if is_continuous(names[i]) and _moves(t)]
-    by, results = [names[i] for i in moving], [*recurrence.next_state, *recurrence.outputs]
-    moved = recurrence.moved_by(by)
-    smooth = [i for i, v in enumerate(results) if v in moved]
+    by = [names[i] for i in moving]
+    moved, passes = recurrence.moved_by(by), solver.passes(by)
+    smooth = [i for i, v in enumerate(recurrence.results) if v in moved]
     groups, n = jax.tree.structure(primals), len(names)
 
     def plain_results(*arguments: Any) -> Arrays:
-        return _solve_plainly(recurrence, *jax.tree.unflatten(groups, arguments))
+        return solver.run_plainly(*jax.tree.unflatten(groups, arguments))
 
     def plain(*arguments: Any) -> Arrays:
         values = plain_results(*arguments)
@@ -51,9 +85,9 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
 
     def adjoint(point: Arrays, cotangents: list[Any]) -> Arrays:
         """Solve from the left, backward in time."""
-        (w, _, u), saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
+        given, saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
         seeds = {i: c for i, c in zip(smooth, cotangents) if c is not None}
-        gradient = backward(recurrence, w, u, saved, by, lax.stop_gradient(seeds))
+        gradient = passes.backward(*given, saved, lax.stop_gradient(seeds))
         has_seed = [i in seeds for i in smooth]
 
         def plain_gradient(*given: Any) -> Arrays:
@@ -66,10 +100,10 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
 
         return _as_if(plain_gradient, [*point[:n], *seeds.values()], gradient)
 
-    x, y, saved = _forward_saving(recurrence, *primals)
+    results, saved = _forward_saving(passes.forward, *primals)
     point, tree = jax.tree.flatten((primals, saved))
     # A result that this derivative does not move may yet be moved by an outer one.
-    values = _as_if(plain_results, arguments, [*x, *y])
+    values = _as_if(plain_results, arguments, results)
     types = [jax.typeof(values[i]).to_tangent_aval() for i in smooth]
     changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in moving], types)
     given, zeros = dict(zip(smooth, changes)), zero_from_primal(values, symbolic_zeros=True)
@@ -77,30 +111,19 @@ def _solve_jvp(recurrence: Recurrence, primals: Any, tangents: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward_saving(recurrence: Recurrence, w: Arrays, x0: Arrays, u: Arrays) -> Any:
+def _forward_saving(forward: Callable[..., Any], w: Arrays, x0: Arrays, u: Arrays) -> Any:
     """It has no derivative. Behind a rule, `jax.grad` does not take its loops apart either."""
-    return recurrence.forward(w, x0, u, saving=True)
+    return forward(w, x0, u)
 
 
 @functools.partial(_forward_saving.defjvp, symbolic_zeros=True)
-def _forward_saving_jvp(recurrence: Recurrence, primals: Any, _: Any) -> Any:
-    results = _forward_saving(recurrence, *primals)
+def _forward_saving_jvp(forward: Callable[..., Any], primals: Any, _: Any) -> Any:
+    results = _forward_saving(forward, *primals)
     return results, zero_from_primal(results, symbolic_zeros=True)
 
 
 def _moves(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero)
-
-
-def _solve_plainly(recurrence: Recurrence, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
-    def step(*values: Any) -> Arrays:
-        known = dict(
-            zip([*recurrence.weights, *recurrence.state, *recurrence.inputs], [*w, *values])
-        )
-        return recurrence.graph.run(known, [*recurrence.next_state, *recurrence.outputs])
-
-    options = recurrence.options._replace(checkpoint=recurrence.plan.checkpoint)
-    return plain_scan(step, x0, u, options)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

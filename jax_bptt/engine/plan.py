@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_bptt.engine.graph import aval, size_in_bytes
 from jax_bptt.engine.tracing import Step, is_weight_product
 
-Checkpoint = bool | Literal["auto"]
+Choice = bool | Literal["auto"]
 
 _MIB = 2**20
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
@@ -23,17 +23,19 @@ class Options(NamedTuple):
 
     Attributes:
         steps: K.
-        axis: where the inputs have time. The outputs have it first.
+        axis: where the inputs have time. So have the outputs.
         unroll: steps per iteration of the compiled loops.
         checkpoint: as in `scan`.
         total: whether the outputs are summed over time.
+        kernel: as in `scan`.
     """
 
     steps: int
     axis: int
     unroll: int
-    checkpoint: Checkpoint
+    checkpoint: Choice
     total: bool
+    kernel: Choice = False
 
 
 class _Platform(NamedTuple):
@@ -75,7 +77,7 @@ _ACCELERATOR = _Platform(
 )
 
 
-def _platform() -> _Platform:
+def platform() -> _Platform:
     return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
 
 
@@ -106,7 +108,7 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
     Where outputs and their cotangents take memory too, the plan is lean: it gives up
     about a tenth of the speed to halve the memory.
     """
-    platform, steps, checkpoint = _platform(), options.steps, options.checkpoint
+    limits, steps, checkpoint = platform(), options.steps, options.checkpoint
     lean = not options.total
     eqns, state = step.graph.eqns, step.inputs[:state_count]
     operands = [e.invars[0] for e in eqns if is_weight_product(e, step.fixed)]
@@ -114,21 +116,21 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
     inner = max([0, *(aval(v).shape[1] for v in operands)])
     products = [e.outvars[0] for e in eqns if e.primitive.name in _PRODUCTS]
     widest = max([1, *(size_in_bytes([v]) for v in products)])
-    narrow, tall = widest <= platform.narrow_bytes, rows >= platform.stepwise_rows
+    narrow, tall = widest <= limits.narrow_bytes, rows >= limits.stepwise_rows
 
     chained = step.graph.reached(state)
     costly = [v for v in products if v in chained]
     costly += [e.outvars[0] for e in eqns if e.primitive.name == "random_bits"]
     state_bytes, all_bytes = (steps * size_in_bytes(vs) for vs in (state, [*state, *costly]))
     if checkpoint == "auto":
-        checkpoint = state_bytes > platform.checkpoint_bytes
-    cheap = all_bytes <= platform.cheap_bytes and not (lean or narrow)
-    slow_to_repeat = tall and inner >= platform.wide_product
-    saves = checkpoint or cheap or (slow_to_repeat and all_bytes <= platform.checkpoint_bytes)
+        checkpoint = state_bytes > limits.checkpoint_bytes
+    cheap = all_bytes <= limits.cheap_bytes and not (lean or narrow)
+    slow_to_repeat = tall and inner >= limits.wide_product
+    saves = checkpoint or cheap or (slow_to_repeat and all_bytes <= limits.checkpoint_bytes)
 
     work = size_in_bytes(v for e in eqns for v in e.outvars)
-    block = max(platform.block_rows / rows, platform.cached_bytes / widest)
-    block = min(block, platform.block_steps, platform.block_bytes / (work + 1))
+    block = max(limits.block_rows / rows, limits.cached_bytes / widest)
+    block = min(block, limits.block_steps, limits.block_bytes / (work + 1))
     if lean:
         block = min(block, max(steps / 10, inner / rows))
     if checkpoint:
@@ -142,7 +144,7 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
 
     backward = _DRAWS | _PRODUCTS | (_ACTIVATIONS if narrow or not lean else frozenset())
     return Plan(
-        _even_block(steps, max(block, 1)),
+        even_block(steps, max(block, 1)),
         checkpoint,
         narrow,
         [v for v in costly if saves and v not in step.outputs[:state_count]],
@@ -151,9 +153,36 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
     )
 
 
-def _even_block(steps: int, target: float) -> int:
+def even_block(steps: int, target: float) -> int:
     """A block near the target that divides the steps, if any does: a remainder compiles again."""
     near = range(math.ceil(target / 2), min(steps, int(2 * target)) + 1)
     divisors = [size for size in near if steps % size == 0]
     fallback = min(steps, round(target))
     return min(divisors, key=lambda size: abs(math.log(size / target)), default=fallback)
+
+
+def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: bool) -> int:
+    """The steps in one call of the kernel.
+
+    Args:
+        options: what the caller asked for.
+        state_bytes: the size of the state.
+        outer_bytes: what XLA holds for each step, before and after the kernel.
+        for_gradient: whether the adjoint will follow.
+    """
+    steps, checkpoint = options.steps, options.checkpoint
+    if not for_gradient:
+        fits = _CPU.cheap_bytes / (outer_bytes + 1)
+        return steps if steps <= fits else even_block(steps, max(fits / 2, 1))
+    if checkpoint == "auto":
+        checkpoint = steps * (state_bytes + outer_bytes) > _CPU.checkpoint_bytes
+    return even_block(steps, math.sqrt(steps)) if checkpoint else steps
+
+
+def saved_width(states: int, lines: int, options: Options) -> float:
+    """How many floats the kernel may save for each row and step, besides `states` of them.
+
+    `lines` is the number of rows times the number of steps.
+    """
+    room = _CPU.checkpoint_bytes / (4 * lines) - states
+    return min(room, (3 if options.total else float(__import__("os").environ.get("LEAN", 1.5))) * states + _CPU.cheap_bytes / 8 / lines * options.total)

@@ -1,37 +1,23 @@
-"""The forward pass of x(k), y(k) = F(w, x(k-1), u(k))."""
+"""x(k), y(k) = F(w, x(k-1), u(k)) as a graph, and what its results have a derivative by."""
 
 import collections
 import dataclasses
-from collections.abc import Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 from jax import Array
 from jax.extend.core import Var
-from jax.interpreters import ad
 
-from jax_bptt.engine.blocks import Blocks, Series, room
 from jax_bptt.engine.graph import Graph, is_continuous, variables
-from jax_bptt.engine.plan import Options, Plan
-from jax_bptt.engine.sweep import Sweep
+from jax_bptt.engine.plan import Options
+from jax_bptt.engine.tracing import Step
 
 Arrays = list[Array]
 
 
-class Saved(NamedTuple):
-    """What the adjoint may read. `jit` prunes the arrays that it does not.
-
-    Attributes:
-        states: x(0..K); with checkpointing, only the first state of each block.
-        values: `plan.saved` at every step; with checkpointing, nothing.
-    """
-
-    states: Arrays
-    values: Arrays
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recurrence:
-    """The step F as a graph, with the role of each of its variables. It holds no weights."""
+    """The step F, with the role of each of its variables. It holds no weights."""
 
     graph: Graph
     weights: Sequence[Var]
@@ -40,19 +26,40 @@ class Recurrence:
     next_state: Sequence[Var]
     outputs: Sequence[Var]
     options: Options
-    plan: Plan
+
+    @classmethod
+    def of(cls, step: Step, n: int, *settings: Any) -> Self:
+        """For a step whose first n inputs and results are its state."""
+        inputs, outputs = step.inputs, step.outputs
+        roles = list(step.fixed), inputs[:n], inputs[n:], outputs[:n], outputs[n:]
+        return cls(step.graph, *roles, *settings)
 
     @property
-    def blocks(self) -> Blocks:
-        return Blocks(self.options.steps, self.plan.block)
+    def arguments(self) -> list[Var]:
+        return [*self.weights, *self.state, *self.inputs]
+
+    @property
+    def results(self) -> list[Var]:
+        return [*self.next_state, *self.outputs]
+
+    def step(self, *arguments: Any) -> Arrays:
+        """F itself, from `arguments` to `results`."""
+        return self.graph.run(dict(zip(self.arguments, arguments, strict=True)), self.results)
 
     def moved_by(self, sources: Iterable[Var]) -> set[Var]:
         """All that has a derivative by the sources, over any number of steps."""
-        return self._spread(sources, self._edges())
+        return _spread(sources, self._edges())
 
-    def moving(self, results: Iterable[Var]) -> set[Var]:
-        """All that the results have a derivative by, over any number of steps."""
-        return self._spread(results, [(to, origin) for origin, to in self._edges()])
+    def between(self, by: Iterable[Var], seeded: Iterable[int]) -> tuple[set[Var], list[int]]:
+        """What takes part in an adjoint, and the leaves of the state among it.
+
+        That is what lies between `by` and a result that has a seed. The rest would add
+        0 times NaN.
+        """
+        backward = [(to, origin) for origin, to in self._edges()]
+        active = self.moved_by(by) & _spread((self.results[i] for i in seeded), backward)
+        pairs = enumerate(zip(self.state, self.next_state))
+        return active, [i for i, pair in pairs if not active.isdisjoint(pair)]
 
     def _edges(self) -> list[tuple[Var, Var]]:
         eqns = [e for e in self.graph.eqns if e.primitive.name != "stop_gradient"]
@@ -60,82 +67,13 @@ class Recurrence:
         edges = [*within, *zip(self.next_state, self.state)]
         return [edge for edge in edges if all(map(is_continuous, edge))]
 
-    @staticmethod
-    def _spread(start: Iterable[Var], edges: list[tuple[Var, Var]]) -> set[Var]:
-        onward, found, todo = collections.defaultdict(list), set[Var](), list(start)
-        for origin, to in edges:
-            onward[origin].append(to)
-        while todo:
-            if (v := todo.pop()) not in found:
-                found.add(v)
-                todo += onward[v]
-        return found
 
-    def inputs_from(self, u: Arrays, first: Any) -> list[Series]:
-        return [Series(x, first, self.options.axis) for x in u]
-
-    def forward(
-        self, w: Arrays, x0: Arrays, u: Arrays, saving: bool = False
-    ) -> tuple[Arrays, Arrays, Saved]:
-        """x(K), y(1..K) or their total, and if `saving`, what the adjoint needs."""
-        blocks, total = self.blocks, self.options.total
-        stored = self._room(x0, blocks.steps) if saving and not self.plan.checkpoint else {}
-        saved = list(stored)
-        # An output that is saved too, as h often is, is stored once.
-        stored |= {v: room(v, blocks.steps) for v in self.outputs if not total and v not in saved}
-        sweep = self._sweep(w, [*self.outputs, *saved])
-        if sweep.only_loops and not (saving or total):
-            blocks = Blocks(blocks.steps, blocks.steps)  # That spares each step an offset.
-
-        def block(steps: int, first: Any, carry: Any) -> Any:
-            x, arrays, scratch, starts, sums = carry
-            records = {v: self._place(v, a, first, saved) for v, a in zip(stored, arrays)}
-            records |= {v: Series(a) for v, a in zip(scratched, scratch)}
-            end, filled, y = self._run(sweep, x, u, first, records, steps)
-            index = first // blocks.size
-            starts = [Series(a, index).with_block(now[None]) for a, now in zip(starts, x)]
-            sums = [so_far + part.sum(0, so_far.dtype) for so_far, part in zip(sums, y)]
-            return end, [filled[v] for v in stored], [filled[v] for v in scratched], starts, sums
-
-        scratched = [v for v in sweep.kept if v not in stored]
-        scratch = [room(v, blocks.size) for v in scratched]
-        starts = [room(v, blocks.number) for v in self.state if saving and self.plan.checkpoint]
-        sums = [ad.zeros_like_aval(v.aval) for v in self.outputs if total]
-        x, arrays, _, starts, y = blocks.fold(
-            block, (x0, [*stored.values()], scratch, starts, sums)
-        )
-        stored = dict(zip(stored, arrays))
-        if not total:
-            y = [self._place(v, stored[v], 0, saved).block(blocks.steps) for v in self.outputs]
-        return x, y, self._saved(stored) if saved else Saved(starts, [])
-
-    def recompute(self, w: Arrays, x: Arrays, u: Arrays, first: Any, steps: int) -> Saved:
-        """What a block would have saved, from its first state."""
-        stored = self._room(x, steps)
-        sweep = self._sweep(w, list(stored))
-        records = {v: Series(room(v, steps)) for v in sweep.kept}
-        records |= {v: self._place(v, array, 0, stored) for v, array in stored.items()}
-        return self._saved(self._run(sweep, x, u, first, records, steps)[1])
-
-    def _room(self, x0: Arrays, steps: int) -> dict[Var, Array]:
-        """Where to save so many steps from the state `x0`."""
-        pairs = zip(self.next_state, x0)
-        states = {v: Series(room(v, steps + 1)).with_block(x[None]) for v, x in pairs}
-        return states | {v: room(v, steps) for v in self.plan.saved}
-
-    def _place(self, v: Var, array: Array, first: Any, saved: Container[Var]) -> Series:
-        """Saved states start with x(0), so they are one step on."""
-        return Series(array, first + 1 if v in saved and v in self.next_state else first)
-
-    def _saved(self, arrays: dict[Var, Array]) -> Saved:
-        return Saved([arrays[v] for v in self.next_state], [arrays[v] for v in self.plan.saved])
-
-    def _sweep(self, w: Arrays, wanted: Sequence[Var]) -> Sweep:
-        fixed, ahead = dict(zip(self.weights, w)), self.plan.ahead_forward
-        return Sweep(self.graph, fixed, self.inputs, self.state, self.next_state, wanted, ahead)
-
-    def _run(
-        self, sweep: Sweep, x: Arrays, u: Arrays, first: Any, records: dict[Var, Series], steps: int
-    ) -> tuple[Arrays, dict[Var, Array], Arrays]:
-        given = dict(zip(self.inputs, self.inputs_from(u, first)))
-        return sweep.run(x, given, records, steps, False, self.options.unroll)
+def _spread(start: Iterable[Var], edges: list[tuple[Var, Var]]) -> set[Var]:
+    onward, found, todo = collections.defaultdict(list), set[Var](), list(start)
+    for origin, to in edges:
+        onward[origin].append(to)
+    while todo:
+        if (v := todo.pop()) not in found:
+            found.add(v)
+            todo += onward[v]
+    return found

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, jaxpr_as_fun, mapped_aval
 
-from jax_bptt.engine import plan
-from jax_bptt.engine.derivative import solve
+from jax_bptt.engine.dispatch import do_without, run_traced
+from jax_bptt.engine.kernel.nodes import Obstacle
 from jax_bptt.engine.plain import plain_scan
-from jax_bptt.engine.plan import Checkpoint, Options
-from jax_bptt.engine.recurrence import Arrays, Recurrence
-from jax_bptt.engine.stepwise import must_run_stepwise
-from jax_bptt.engine.tracing import prepare
+from jax_bptt.engine.plan import Choice, Options
+from jax_bptt.engine.recurrence import Arrays
+from jax_bptt.engine.stepwise import why_stepwise
 
 Carry = TypeVar("Carry")
 
@@ -32,7 +31,8 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
     *,
-    checkpoint: Checkpoint = "auto",
+    checkpoint: Choice = "auto",
+    kernel: Choice = "auto",
 ) -> tuple[Carry, Any]:
     """`jax.lax.scan`, whose gradient comes from the adjoint.
 
@@ -53,6 +53,9 @@ def scan(
         unroll: steps per iteration of the compiled loops.
         checkpoint: `True` keeps memory of order sqrt(steps) and runs the
             forward pass twice. `"auto"` does so once the states get large.
+        kernel: whether to compile the loop to native code. `"auto"` does so where it can and
+            where that is faster. `False` never does. `True` does, or raises a `ValueError`
+            that names the obstacle.
 
     Examples:
         >>> def total(decay):
@@ -61,9 +64,9 @@ def scan(
         2.0
     """
     if not reverse:
-        return scan_along(0, f, init, xs, length, unroll, checkpoint)
+        return scan_along(0, f, init, xs, length, unroll, checkpoint, kernel)
     flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, 0) if jnp.ndim(x) else x)
-    carry, ys = scan_along(0, f, init, flip(xs), length, unroll, checkpoint)
+    carry, ys = scan_along(0, f, init, flip(xs), length, unroll, checkpoint, kernel)
     return carry, flip(ys)
 
 
@@ -74,18 +77,24 @@ def scan_along(
     xs: Any,
     length: int | None = None,
     unroll: int | bool = 1,
-    checkpoint: Checkpoint = "auto",
+    checkpoint: Choice = "auto",
+    kernel: Choice = "auto",
     total: bool = False,
 ) -> tuple[Carry, Any]:
     """`scan` over inputs that have time on `axis`, without copying them.
 
-    The outputs have time first, or with `total` are summed over it.
+    The outputs have time there too, or with `total` are summed over it.
     """
-    check_checkpoint(checkpoint)
+    check_choices(checkpoint=checkpoint, kernel=kernel)
     steps = _count_steps(xs, length, axis)
+
+    def finished(ys: Any) -> Any:
+        return jax.tree.map(lambda y: y.sum(0) if total else jnp.moveaxis(y, 0, axis), ys)
+
     if jax.config.values["jax_disable_jit"]:
+        do_without(kernel, Obstacle("jit is disabled"))
         carry, ys = lax.scan(f, init, jax.tree.map(lambda u: jnp.moveaxis(u, axis, 0), xs), steps)
-        return carry, jax.tree.map(lambda y: y.sum(0), ys) if total else ys
+        return carry, finished(ys)
     x = jax.tree.map(lambda u: mapped_aval(steps, axis, jax.typeof(u)), xs)
     step, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
     if steps == 0 or not _keeps_its_types(init, shapes, step.out_avals):
@@ -93,13 +102,13 @@ def scan_along(
         none = jax.tree.map(lambda t: jnp.zeros((0, *t.shape), t.dtype), x)
         init, ys = lax.scan(f, init, none, 0)
         if steps == 0:
-            return init, jax.tree.map(lambda y: y.sum(0), ys) if total else ys
+            return init, finished(ys)
         step, shapes = jax.make_jaxpr(f, return_shape=True)(init, x)
     x0, u = jax.tree.leaves(init), jax.tree.leaves(xs)
     unroll = steps if unroll is True or (unroll == 0 and unroll is not False) else unroll or 1
-    options = Options(steps, axis, unroll, checkpoint, total)
-    sizes = [steps, *(n for a in [*x0, *u, *step.consts] for n in jnp.shape(a))]
-    if any(map(jax.export.is_symbolic_dim, sizes)) or must_run_stepwise(step.jaxpr, len(x0)):
+    options = Options(steps, axis, unroll, checkpoint, total, kernel)
+    if reason := why_stepwise(step.jaxpr, [*x0, *u, *step.consts], len(x0), steps):
+        do_without(kernel, Obstacle(reason))
         results = plain_scan(jaxpr_as_fun(step), x0, u, options)
     else:
         results = _compile(step.jaxpr)(step.consts, x0, u, options)
@@ -107,9 +116,10 @@ def scan_along(
     return carry, ys
 
 
-def check_checkpoint(checkpoint: object) -> None:
-    if not isinstance(checkpoint, bool) and checkpoint != "auto":
-        raise ValueError(f'checkpoint must be True, False or "auto", but got {checkpoint!r}.')
+def check_choices(**choices: object) -> None:
+    for name, choice in choices.items():
+        if not isinstance(choice, bool) and choice != "auto":
+            raise ValueError(f'{name} must be True, False or "auto", but got {choice!r}.')
 
 
 def _count_steps(xs: Any, length: int | None, axis: int) -> int:
@@ -135,29 +145,7 @@ def _keeps_its_types(init: Any, results: Any, result_types: list[Any]) -> bool:
 
 def _compile(jaxpr: Jaxpr) -> Callable[..., Arrays]:
     if jaxpr not in _compiled:
-        run = functools.partial(_solve, weakref.ref(jaxpr))
+        # It gets a copy, or else the entry would keep its own key alive.
+        run = functools.partial(run_traced, jaxpr.replace())
         _compiled[jaxpr] = jax.jit(run, static_argnums=3, inline=True)
     return _compiled[jaxpr]
-
-
-def _solve(
-    jaxpr: Callable[[], Any], closure: Arrays, x0: Arrays, u: Arrays, options: Options
-) -> Arrays:
-    traced = jaxpr()
-    unchanged = {i: x for i, x in enumerate(x0) if traced.outvars[i] is traced.invars[i]}
-    step, n = prepare(traced, closure, len(x0), unchanged), len(x0) - len(unchanged)
-    recurrence = Recurrence(
-        step.graph,
-        weights=list(step.fixed),
-        state=step.inputs[:n],
-        inputs=step.inputs[n:],
-        next_state=step.outputs[:n],
-        outputs=step.outputs[n:],
-        options=options,
-        plan=plan.choose(step, n, options),
-    )
-    moving = [x for i, x in enumerate(x0) if i not in unchanged]
-    results = list(solve(recurrence, list(step.fixed.values()), moving, u))
-    for i, x in unchanged.items():
-        results.insert(i, x)
-    return results

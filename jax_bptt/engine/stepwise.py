@@ -1,20 +1,29 @@
 """Which steps the engine must leave to `lax.scan`."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_bptt.engine.graph import Graph, aval, is_sharded, size_in_bytes, variables, walk
 
 
-def must_run_stepwise(jaxpr: Jaxpr, carried: int) -> bool:
-    """Whether running a step twice, or for a block at once, would change what it does or costs."""
+def why_stepwise(jaxpr: Jaxpr, arrays: Sequence[Any], carried: int, steps: Any) -> str | None:
+    """Why running a step twice, or for a block at once, would change what it does or costs."""
+    if any(map(jax.export.is_symbolic_dim, [steps, *(n for a in arrays for n in jnp.shape(a))])):
+        return "the shapes are symbolic"
     eqns = list(walk(jaxpr.eqns))
-    return (
-        bool(jaxpr.effects)
-        or any(map(_changes_under_vmap, eqns))
-        or _has_rule_for_weights(jaxpr)
-        or _writes_into_buffer(eqns, {aval(v).shape for v in jaxpr.invars[:carried]})
-        or _mixes_kinds_of_axes(eqns)
-    )
+    if jaxpr.effects:
+        return "the step has side effects"
+    if eqn := next(filter(_changes_under_vmap, eqns), None):
+        return f"the step's {eqn.primitive.name} must run one step at a time"
+    if _has_rule_for_weights(jaxpr):
+        return "the step has a custom_vjp of its weights"
+    if _writes_into_buffer(eqns, {aval(v).shape for v in jaxpr.invars[:carried]}):
+        return "the step makes small writes to a large carry"
+    return "the step mixes kinds of mesh axes" if _mixes_kinds_of_axes(eqns) else None
 
 
 def _changes_under_vmap(eqn: JaxprEqn) -> bool:

@@ -86,8 +86,8 @@ class Sweep:
             arrays = [place._replace(array=a).with_block(x[None], k) for place, a, x in now]
             return results[: len(carry)], arrays
 
-        ks = range(steps)[::-1] if reverse else range(steps)
-        end, arrays = repeat(ks, step, (list(start), [p.array for p in places]), unroll)
+        first = list(start), [place.array for place in places]
+        end, arrays = repeat(range(steps), step, first, reverse, unroll)
         filled = dict(zip(self.kept, arrays))
         stacked.update({v: records[v]._replace(array=a).block(steps) for v, a in filled.items()})
         values = graph.run_block(fixed, stacked, self._wanted, steps)

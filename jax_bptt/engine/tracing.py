@@ -1,6 +1,6 @@
 """From a traced step function to a `Graph` whose loop-invariant work is already done."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -29,13 +29,15 @@ def prepare(
     carried: int = 0,
     unchanged: Mapping[int, Array] | None = None,
     backward: bool = False,
+    stays: Callable[[Graph, set[Var]], set[Var]] | None = None,
 ) -> Step:
     """Flatten a step, and compute now whatever depends only on what it closes over.
 
     Its first `carried` results are distinct variables. What is carried `unchanged`, by
     position, counts as closed over, and leaves its inputs and results. In a `backward`
     step, a product that is at once split into columns becomes one product per piece, so
-    that the loop computes only the pieces that it needs.
+    that the loop computes only the pieces that it needs. `stays` may pick what is left in
+    the step after all, given the graph and its inputs.
     """
     same = unchanged or {}
 
@@ -56,6 +58,10 @@ def prepare(
     graph, inputs, outputs = Graph(flat.jaxpr.eqns), flat.jaxpr.invars, flat.jaxpr.outvars
     constants = dict(zip(flat.jaxpr.constvars, flat.consts))
     invariant = graph.reached(constants) - graph.reached(inputs) - set(outputs)
+    if stays:
+        kept = stays(graph, set(inputs))
+        everything = {*constants, *(v for eqn in graph.eqns for v in eqn.outvars)}
+        invariant = everything - graph.reached(inputs) - set(outputs) - kept
     fixed = graph.reads(outputs, invariant)
     values = dict(zip(fixed, graph.run(constants, fixed)))
     return Step(

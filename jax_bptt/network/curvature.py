@@ -17,6 +17,7 @@ from jax_bptt.network.objective import Examples
 from jax_bptt.network.stack import Readout
 from jax_bptt.network.system import System
 
+_FORWARD_MODE = BPTT(kernel=False)  # Sensitivities come from a scan in any case.
 MAX_ROW_ENTRIES = 2**27
 
 
@@ -45,7 +46,7 @@ def normal_equations(model: Network, params: Params, examples: Examples) -> tupl
         def residuals(w: Array) -> Array:
             at = from_vector(w, params)
             system = _residuals(model, at, jax.tree.map(lambda x: x[None], row))
-            return to_vector(BPTT().run(system, at)[1:])
+            return to_vector(_FORWARD_MODE.run(system, at)[1:])
 
         def column(i: Array) -> Array:
             return jax.jvp(residuals, (w,), (jnp.zeros_like(w).at[i].set(1),))[1]
@@ -66,7 +67,7 @@ def _residuals(model: Network, params: Params, examples: Examples) -> System:
         return jnp.where(counts, (output - target) * (1 if weight is None else jnp.sqrt(weight)), 0)
 
     readout = Readout(lambda _, y, __, *rest: residual(y, *rest), residual, holds_state=False)
-    return examples.system(model, params, BPTT(), readout)
+    return examples.system(model, params, _FORWARD_MODE, readout)
 
 
 def _products(r: Array, J: Array) -> tuple[Array, Array]:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_bptt.cells.base import Params, require_count
-from jax_bptt.engine.plan import Checkpoint
-from jax_bptt.engine.scan import check_checkpoint, scan_along
+from jax_bptt.engine.plan import Choice
+from jax_bptt.engine.scan import check_choices, scan_along
 from jax_bptt.network.sharding import varying_as
 from jax_bptt.network.system import System
 
@@ -37,7 +37,7 @@ class Method:
         return Results(system.state(carry), results, at_end)
 
     def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
-        return _adjoint_scan(system, params, start, total, "auto")
+        return _adjoint_scan(system, params, start, total, "auto", "auto")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,21 +51,25 @@ class BPTT(Method):
         bfloat16: round the operands of matrix products to bfloat16. The state, the
             weights and every sum stay in float32. On a CPU it skips a step that has a
             `lax.cond`, and products in a step's own loop or `jax.checkpoint`.
+        kernel: whether to compile the loop over time to native code. `"auto"` does so where
+            it can and where that is faster. `False` never does. `True` does, or raises a
+            `ValueError` that names the obstacle.
     """
 
-    checkpoint: Checkpoint = "auto"
+    checkpoint: Choice = "auto"
     truncate: int | None = None
     bfloat16: bool = False
+    kernel: Choice = "auto"
 
     def __post_init__(self) -> None:
-        check_checkpoint(self.checkpoint)
+        check_choices(checkpoint=self.checkpoint, kernel=self.kernel)
         if self.truncate is not None:
             require_count(self, "truncate")
 
     def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
         rounding = jax.default_matmul_precision("BF16_BF16_F32")
         with rounding if self.bfloat16 else contextlib.nullcontext():
-            return _adjoint_scan(system, params, start, total, self.checkpoint)
+            return _adjoint_scan(system, params, start, total, self.checkpoint, self.kernel)
 
 
 def summed(results: Any) -> Any:
@@ -73,7 +77,7 @@ def summed(results: Any) -> Any:
 
 
 def _adjoint_scan(
-    system: System, params: Params, start: Any, total: bool, checkpoint: Checkpoint
+    system: System, params: Params, start: Any, total: bool, checkpoint: Choice, kernel: Choice
 ) -> tuple[Any, Any]:
     def step(carry: Any, now: Any) -> tuple[Any, Any]:
         (k,), series = now
@@ -83,5 +87,4 @@ def _adjoint_scan(
         return carry, summed(results) if total else results
 
     inputs = system.times[None], system.series
-    carry, results = scan_along(1, step, start, inputs, checkpoint=checkpoint, total=total)
-    return carry, results if total else jax.tree.map(lambda y: jnp.swapaxes(y, 0, 1), results)
+    return scan_along(1, step, start, inputs, checkpoint=checkpoint, kernel=kernel, total=total)

@@ -1,0 +1,217 @@
+"""A recurrence that the kernel wholly understands: one native call forward, and one for δ.
+
+One step of the adjoint is `jax.vjp` of the step. The kernel gets it as just another loop,
+whose state is the cotangent, and which sums the weights' gradients over rows and steps.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Var, unmapped_aval
+
+from jax_bptt.engine import plan
+from jax_bptt.engine.compiled.division import Division
+from jax_bptt.engine.derivative import Passes, Solver
+from jax_bptt.engine.graph import Graph, aval, evaluate
+from jax_bptt.engine.kernel import saving
+from jax_bptt.engine.kernel.loop import Loop, Result, Saved
+from jax_bptt.engine.kernel.machine import Machine
+from jax_bptt.engine.kernel.memory import saved_words
+from jax_bptt.engine.kernel.nodes import Obstacle
+from jax_bptt.engine.kernel.sharing import share
+from jax_bptt.engine.kernel.translate import Translator
+from jax_bptt.engine.lowering import Lowerings
+from jax_bptt.engine.plain import plain_scan
+from jax_bptt.engine.recurrence import Arrays
+from jax_bptt.engine.scans import solve_by_scans
+from jax_bptt.engine.tracing import prepare
+
+
+class _Adjoint(NamedTuple):
+    """The reverse loop, its gradients by variable, and the leaves of the state that it reads."""
+
+    loop: Loop
+    gradients: dict[Var, Result]
+    reads: list[int]
+
+
+class Translated:
+    """The loops of one recurrence. They do not depend on the number of steps."""
+
+    def __init__(self, division: Division, machine: Machine) -> None:
+        self.division, inner = division, division.inner
+        self.translator = translator = Translator(division.rows)
+        self.names = {v: f"argument {i}" for i, v in enumerate(inner.arguments)}
+        self.axes = dict(zip(inner.inputs, division.input_axes))
+        self.arguments = {v: translator.read(self.names[v], v, self.axes.get(v)) for v in self.names}
+        first = {v: self.arguments[v] for v in inner.state}
+        self.arguments |= {v: translator.state(self.names[v], v) for v in inner.state}
+        values = translator.run(inner.graph.eqns, dict(self.arguments), inner.results)
+
+        self.forward = loop = Loop(translator)
+        states = zip(inner.state, inner.next_state, values)
+        self.results = [loop.carry(end, self.arguments[v], first[v], x) for v, end, x in states]
+        for v, x, axis in zip(inner.outputs, values[len(first) :], division.output_axes):
+            self.results.append(loop.total(v, x) if axis is None else loop.output(v, x, axis))
+        self.sharing = share(loop, machine)
+        self._traced = functools.cache(self._trace_adjoint_step)
+
+    def adjoint(self, by: Sequence[Var], seeded: Sequence[int]) -> _Adjoint:
+        """The loop that takes the seeds of these results back to `by`."""
+        inner, translator, n = self.division.inner, self.translator, len(self.division.inner.state)
+        active, leaves = inner.between(by, seeded)
+        varied = [inner.state[i] for i in leaves]
+        varied += [v for v in [*inner.weights, *inner.inputs] if v in by and v in active]
+        outputs = [i for i in seeded if i >= n]
+        step = self._traced(tuple(varied), (*leaves, *outputs))
+
+        carried = [translator.state(f"seed {i}", inner.state[i]) for i in leaves]
+        axes = [None] * n + [*self.division.output_axes]
+        seeds = {i: translator.read(f"seed {i}", inner.results[i], axes[i]) for i in seeded}
+        given = [*self.arguments.values(), *carried, *(seeds[i] for i in outputs)]
+        values = translator.run(step.eqns, dict(zip(step.invars, given, strict=True)), step.outvars)
+
+        loop, gradients = Loop(translator, reverse=True), {}
+        for i, v, state, x in zip(leaves, varied, carried, values):
+            gradients[v] = loop.carry(v, state, seeds.get(i), x)
+        for v, x in list(zip(varied, values))[len(leaves) :]:
+            gradients[v] = loop.output(v, x, self.axes[v]) if v in self.axes else loop.total(v, x)
+        read, first = Graph(step.eqns).reads(step.outvars, step.invars), len(inner.weights)
+        return _Adjoint(loop, gradients, [i for i in range(n) if step.invars[first + i] in read])
+
+    def _trace_adjoint_step(self, varied: Sequence[Var], seeded: Sequence[int]) -> Any:
+        inner = self.division.inner
+        results = [inner.results[i] for i in seeded]
+
+        def adjoint_step(arguments: Arrays, cotangents: Arrays) -> Any:
+            known = dict(zip(inner.arguments, arguments))
+
+            def step(*values: Array) -> Arrays:
+                return inner.graph.run(known | dict(zip(varied, values)), results, evaluate)
+
+            return jax.vjp(step, *(known[v] for v in varied))[1](cotangents)
+
+        traced = jax.make_jaxpr(adjoint_step)([*map(aval, inner.arguments)], [*map(aval, results)])
+        if traced.consts:
+            raise Obstacle("a custom rule closes over arrays")
+        return traced.jaxpr
+
+
+class Native(Solver):
+    """So many steps of a translated recurrence."""
+
+    def __init__(self, translated: Translated, steps: int) -> None:
+        super().__init__(translated.division.inner)
+        self._translated, self._steps = translated, steps
+        division = translated.division
+        self._axes = [*(None for _ in division.inner.state), *division.output_axes]
+
+    def run(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
+        return self._forward([], w, x0, u)[0]
+
+    def run_plainly(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
+        return self._time_first(functools.partial(plain_scan, self._step(w)), x0, u)
+
+    def passes(self, by: Sequence[Var]) -> Passes:
+        moved = self.recurrence.moved_by(by)
+        smooth = [i for i, v in enumerate(self.recurrence.results) if v in moved]
+        saves = self._worth_saving(self._translated.adjoint(by, smooth))
+        return Passes(*(functools.partial(f, saves) for f in (self._forward, functools.partial(self._backward, by))))
+
+    def _worth_saving(self, adjoint: _Adjoint) -> list[Saved]:
+        """The states, and as many products as fit."""
+        translated, forward = self._translated, self._translated.forward
+        read = [translated.arguments[self.recurrence.state[i]].pieces for i in adjoint.reads]
+        saves = saving.states([carry for carry in forward.carries if [carry.state] in read])
+        states = sum(saved.node.width for saved in saves)
+        values = saving.values(forward, dataclasses.replace(adjoint.loop, given=saves))
+        room = plan.saved_width(states, self._steps * forward.rows, self.recurrence.options)
+        for saved in values:
+            if saved.node.width <= room:
+                saves, room = [*saves, saved], room - saved.node.width
+        return saves
+
+    def _forward(self, saves: list[Saved], w: Arrays, x0: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
+        translated = self._translated
+        loop, machine = dataclasses.replace(translated.forward, saves=saves), translated.sharing.machine
+        shapes = [(saved_words(saved, machine, loop.rows, self._steps),) for saved in saves]
+        types = [*map(self._type, self.recurrence.results, self._axes)]
+        types += [jax.core.ShapedArray(shape, jnp.float32) for shape in shapes]
+        results = [*translated.results, *(lambda arrays, _, s=s: arrays[s.name] for s in saves)]
+
+        def portable(*arguments: Array) -> Arrays:
+            return [*self._by_scans(*arguments), *(jnp.zeros(shape, "float32") for shape in shapes)]
+
+        native = functools.partial(self._call, loop, [*translated.names.values()], results)
+        arrays = Lowerings(native, portable, types)(*w, *x0, *u)
+        return arrays[: len(self._axes)], arrays[len(self._axes) :]
+
+    def _backward(
+        self,
+        by: Sequence[Var],
+        saves: list[Saved],
+        w: Arrays,
+        x0: Arrays,
+        u: Arrays,
+        saved: Arrays,
+        seeds: dict[int, Array],
+    ) -> Arrays:
+        translated, arguments = self._translated, self.recurrence.arguments
+        loop, gradients, _ = translated.adjoint(by, seeded := list(seeds))
+        loop, wanted = dataclasses.replace(loop, given=saves), [v for v in by if v in gradients]
+        names = [*translated.names.values(), *(s.name for s in saves), *(f"seed {i}" for i in seeds)]
+
+        def portable(*operands: Array) -> Arrays:
+            """Scans save other things, so they have a forward pass of their own."""
+            known = dict(zip(arguments, operands))
+
+            def with_seeds(*values: Array) -> Arrays:
+                results = self._by_scans(*(known | dict(zip(wanted, values))).values())
+                return [results[i] for i in seeded]
+
+            pull_back = jax.vjp(with_seeds, *(known[v] for v in wanted))[1]
+            return list(pull_back(list(operands[len(names) - len(seeded) :])))
+
+        native = functools.partial(self._call, loop, names, [gradients[v] for v in wanted])
+        given = dict(zip(arguments, [*w, *x0, *u]))
+        types = [jax.typeof(given[v]).to_tangent_aval() for v in wanted]
+        found = Lowerings(native, portable, types)(*given.values(), *saved, *seeds.values())
+        gradient = dict(zip(wanted, found))
+        return [gradient[v] if v in gradient else jnp.zeros_like(given[v]) for v in by]
+
+    def _call(self, loop: Loop, names: list[str], results: list[Result], *operands: Array) -> Arrays:
+        from jax_bptt.engine.kernel.call import call  # It needs llvmlite.
+
+        arrays = call(loop, self._translated.sharing, self._steps, dict(zip(names, operands)))
+        return [result(arrays, self._steps) for result in results]
+
+    def _type(self, v: Var, axis: int | None) -> Any:
+        return v.aval if axis is None else unmapped_aval(self._steps, axis, v.aval)
+
+    def _step(self, w: Sequence[Array]) -> Any:
+        return functools.partial(self.recurrence.step, *w)
+
+    def _by_scans(self, *arguments: Array) -> Arrays:
+        inner = self.recurrence
+        w, rest = arguments[: len(inner.weights)], list(arguments[len(inner.weights) :])
+        n, types = len(inner.state), [aval(v) for v in [*inner.state, *inner.inputs]]
+        traced = jax.make_jaxpr(self._step(w))(*types)
+        step = prepare(traced.jaxpr, traced.consts, n)
+        return self._time_first(functools.partial(solve_by_scans, step), rest[:n], rest[n:])
+
+    def _time_first(self, scan: Any, x0: Arrays, u: Arrays) -> Arrays:
+        """`scan(x0, u, options)`, whose inputs and outputs all have time first."""
+        axes = self._translated.division.output_axes
+        total = bool(axes) and all(axis is None for axis in axes)
+        options = self.recurrence.options._replace(steps=self._steps, axis=0, checkpoint=False, total=total)
+        u = [jnp.moveaxis(x, axis, 0) for x, axis in zip(u, self._translated.division.input_axes)]
+        results = scan(x0, u, options)
+        x, y = results[: len(x0)], results[len(x0) :]
+        if not total:
+            y = [a.sum(0, a.dtype) if i is None else jnp.moveaxis(a, 0, i) for a, i in zip(y, axes)]
+        return [*x, *y]

@@ -1,0 +1,149 @@
+"""The kernel with XLA's work before and after it, over all steps or a stretch at a time."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Var
+
+from jax_bptt.engine import plan
+from jax_bptt.engine.blocks import Blocks, Series, room, zeros
+from jax_bptt.engine.compiled.division import divide
+from jax_bptt.engine.compiled.native import Native, Translated
+from jax_bptt.engine.derivative import Passes, Solver, solve
+from jax_bptt.engine.graph import size_in_bytes
+from jax_bptt.engine.kernel.machine import Machine
+from jax_bptt.engine.plan import Options
+from jax_bptt.engine.recurrence import Arrays, Recurrence
+from jax_bptt.engine.tracing import Step
+
+
+def solve_by_kernel(
+    machine: Machine, for_gradient: bool, step: Step, x0: Arrays, u: Arrays, options: Options
+) -> Arrays:
+    """The leaves of x(K), then those of y(1..K), or else an `Obstacle`."""
+    whole, w = Recurrence.of(step, len(x0), options), list(step.fixed.values())
+    translated = Translated(divide(whole), machine)
+    state_bytes, outer_bytes = size_in_bytes(whole.state), translated.division.outer_bytes
+    size = plan.stretch(options, state_bytes, outer_bytes, for_gradient)
+    if size >= options.steps:
+        return _run(whole, translated, options.steps, w, x0, u)
+    whole = Recurrence.of(step, len(x0), options._replace(checkpoint=True))
+    return solve(_Stretches(whole, translated, Blocks(options.steps, size)), w, x0, u)
+
+
+def _run(
+    whole: Recurrence, translated: Translated, steps: int, w: Arrays, x0: Arrays, u: Arrays
+) -> Arrays:
+    """So many steps. XLA's parts take them all at once, and JAX differentiates those itself."""
+    (inner, _, _, axes, _), options = translated.division, whole.options
+    fixed, given = dict(zip(whole.weights, w)), dict(zip(whole.inputs, u))
+    stacked = {v: jnp.moveaxis(x, options.axis, 0) for v, x in given.items()}
+    ahead = [v for v in inner.inputs if v not in given]
+    stacked.update(zip(ahead, whole.graph.run_block(fixed, stacked, ahead, steps)))
+    inputs = [given[v] if v in given else stacked[v] for v in inner.inputs]
+    results = solve(Native(translated, steps), [fixed[v] for v in inner.weights], x0, inputs)
+
+    outputs = list(zip(inner.outputs, results[len(x0) :], axes))
+    done = {v: y for v, y, axis in outputs if axis == (None if options.total else options.axis)}
+    stacked |= {v: y for v, y, axis in outputs if axis == 0}
+    after = [v for v in whole.outputs if v not in done]
+    for v, y in zip(after, whole.graph.run_block(fixed, stacked, after, steps)):
+        done[v] = y.sum(0, y.dtype) if options.total else jnp.moveaxis(y, 0, options.axis)
+    return [*results[: len(x0)], *(done[v] for v in whole.outputs)]
+
+
+class _Stretches(Solver):
+    """Only the first state of each stretch is saved. The adjoint runs the stretch again."""
+
+    def __init__(self, whole: Recurrence, translated: Translated, blocks: Blocks) -> None:
+        super().__init__(whole)
+        self._blocks, self._run = blocks, functools.partial(_run, whole, translated)
+
+    def run(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
+        return self._forward([], w, x0, u)[0]
+
+    def passes(self, by: Sequence[Var]) -> Passes:
+        forward = functools.partial(self._forward, self.recurrence.state)
+        backward = functools.partial(self._backward, by)
+
+        def checked(w: Arrays, x0: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
+            """An obstacle in the derivative must show now, while the scans can still take over."""
+            size, given = self._blocks.size, dict(zip(self.recurrence.arguments, [*w, *x0, *u]))
+            given |= {v: self._part(given[v], 0, size) for v in self.recurrence.inputs}
+            varied = [*self._varied(by, range(len(self.recurrence.results)))]
+            point = [given[v] for v in varied]
+            jax.eval_shape(lambda: jax.jvp(self._stretch(size, given, varied), point, point))
+            return forward(w, x0, u)
+
+        return Passes(checked, backward)
+
+    def _forward(self, saved: Sequence[Var], w: Arrays, x0: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
+        blocks, options = self._blocks, self.recurrence.options
+
+        def block(steps: int, first: Any, carry: Any) -> Any:
+            x, y, starts = carry
+            results = self._run(steps, w, x, [self._part(a, first, steps) for a in u])
+            starts = [Series(a, first // blocks.size).with_block(b[None]) for a, b in zip(starts, x)]
+            parts = zip(y, results[len(x) :])
+            y = [a + b if options.total else self._with_part(a, b, first) for a, b in parts]
+            return results[: len(x)], y, starts
+
+        outputs = self.recurrence.outputs
+        y = [zeros(v) if options.total else room(v, blocks.steps, options.axis) for v in outputs]
+        x, y, starts = blocks.fold(block, (x0, y, [room(v, blocks.number) for v in saved]))
+        return [*x, *y], starts
+
+    def _backward(
+        self, by: Sequence[Var], w: Arrays, x0: Arrays, u: Arrays, starts: Arrays, seeds: dict[int, Array]
+    ) -> Arrays:
+        whole, blocks, options = self.recurrence, self._blocks, self.recurrence.options
+        varied, dy = self._varied(by, seeds), {i: s for i, s in seeds.items() if i >= len(x0)}
+        leaves = [i for i, v in enumerate(whole.state) if v in varied]
+        given = dict(zip(whole.arguments, [*w, *x0, *u]))
+
+        def block(steps: int, first: Any, gradient: Arrays) -> Arrays:
+            now = {v: Series(a).at(first // blocks.size) for v, a in zip(whole.state, starts)}
+            now |= {v: self._part(given[v], first, steps) for v in whole.inputs}
+            run, so_far = self._stretch(steps, given | now, varied), dict(zip(varied, gradient))
+            seeded = [*leaves, *dy]
+            point = [(given | now)[v] for v in varied]
+            _, pull_back = jax.vjp(lambda *x: [y for r in [run(*x)] for y in (r[i] for i in seeded)], *point)
+            own = [s if options.total else self._part(s, first, steps) for s in dy.values()]
+            shares = pull_back([*(so_far[whole.state[i]] for i in leaves), *own])
+            return [
+                self._with_part(a, b, first) if v in whole.inputs else b if v in whole.state else a + b
+                for v, a, b in zip(varied, gradient, shares)
+            ]
+
+        last = {whole.state[i]: seed for i, seed in seeds.items() if i < len(x0)}
+        gradient = [last[v] if v in last else jnp.zeros_like(given[v]) for v in varied]
+        found = dict(zip(varied, blocks.fold(block, gradient, reverse=True)))
+        return [found[v] if v in found else jnp.zeros_like(given[v]) for v in by]
+
+    def _varied(self, by: Sequence[Var], seeded: Any) -> list[Var]:
+        """What a stretch is differentiated by."""
+        whole = self.recurrence
+        active, leaves = whole.between(by, seeded)
+        others = [v for v in by if v in active and v not in whole.state]
+        return [*(whole.state[i] for i in leaves), *others]
+
+    def _stretch(self, steps: int, given: dict[Var, Array], varied: Sequence[Var]) -> Any:
+        """The results of one stretch, as a function of what is varied."""
+        whole = self.recurrence
+
+        def run(*values: Array) -> Arrays:
+            known = given | dict(zip(varied, values))
+            groups = whole.weights, whole.state, whole.inputs
+            return self._run(steps, *([known[v] for v in group] for group in groups))
+
+        return run
+
+    def _part(self, series: Array, first: Any, steps: int) -> Array:
+        return lax.dynamic_slice_in_dim(series, first, steps, self.recurrence.options.axis)
+
+    def _with_part(self, series: Array, part: Array, first: Any) -> Array:
+        return lax.dynamic_update_slice_in_dim(series, part, first, self.recurrence.options.axis)

@@ -1,0 +1,166 @@
+"""What one native call computes: a loop over time, with its operands and results."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jax_bptt.engine.blocks import zeros
+from jax_bptt.engine.graph import aval
+from jax_bptt.engine.kernel.matrices import Matrix, Outer
+from jax_bptt.engine.kernel.nodes import Array, Node, Obstacle, Pieces, ancestors, is_zero
+from jax_bptt.engine.kernel.translate import Translator
+from jax_bptt.engine.kernel.values import Kind, Value
+
+Result = Callable[[dict[str, Any], int], Any]
+"""Picks one result from the arrays of a call of so many steps, in the shape of the traced one."""
+
+
+class Carry(NamedTuple):
+    """`state` starts as `first`, becomes `next` at each step, and ends in `last`."""
+
+    state: Node
+    first: Pieces
+    next: Pieces
+    last: Array
+
+
+class Saved(NamedTuple):
+    """A node's value at every step, in an array that only another loop can read.
+
+    A state is saved at one step more, so `following` is known too: its next value, if
+    that is one node.
+    """
+
+    name: str
+    node: Node
+    following: Node | None = None
+
+
+@dataclasses.dataclass
+class Loop:
+    """A loop over time. It is put together by the methods that return a `Result`.
+
+    Attributes:
+        translator: what made its nodes.
+        reverse: whether it runs from the last step to the first.
+        carries: what one step hands to the next.
+        outputs: what is stored at every step.
+        sums: vectors that are summed over all rows and steps.
+        outers: matrices that are summed likewise, with their heights.
+        saves: what it saves for another loop.
+        given: what another loop has saved for it.
+    """
+
+    translator: Translator
+    reverse: bool = False
+    carries: list[Carry] = dataclasses.field(default_factory=list)
+    outputs: list[tuple[Array, Pieces]] = dataclasses.field(default_factory=list)
+    sums: list[tuple[Array, Pieces]] = dataclasses.field(default_factory=list)
+    outers: list[tuple[Array, int, Matrix]] = dataclasses.field(default_factory=list)
+    saves: Sequence[Saved] = ()
+    given: Sequence[Saved] = ()
+
+    @property
+    def rows(self) -> int:
+        return self.translator.rows
+
+    @property
+    def loaded(self) -> set[Node]:
+        """The nodes that it need not compute."""
+        return {node for saved in self.given for node in saved[1:] if node}
+
+    def carry(self, variable: Var, state: Value, first: Value | None, following: Any) -> Result:
+        """Carry `state` from `first`, or from zero. The result is its last value."""
+        if not isinstance(following, Value) or following[1:3] != state[1:3]:
+            raise Obstacle("the step's next state mixes the rows of the batch")
+        if not state.pieces:
+            return _zeros(variable)
+        (node,), nodes = state.pieces, self.translator.nodes
+        start = first.pieces if first else [nodes.spread(nodes.constant(0, node.dtype), node.width)]
+        array = self._array(variable, node.width)
+        self.carries.append(Carry(node, start, following.pieces, array))
+
+        def last(arrays: dict[str, Any], steps: int) -> Any:
+            x = arrays[array.name]
+            return (x[0] if state.kind is Kind.SAME else x).reshape(aval(variable).shape)
+
+        return last
+
+    def output(self, variable: Var, value: Any, axis: int) -> Result:
+        """The value at every step, with time on `axis`."""
+        if not self.can_output(value, axis):
+            raise Obstacle("a result of the step mixes the rows of the batch")
+        shape, array = aval(variable).shape, self._array(variable, math.prod(value.shape), axis)
+        self.outputs.append((array, value.pieces))
+
+        def series(arrays: dict[str, Any], steps: int) -> Any:
+            x = arrays[array.name]
+            x = x[:, 0] if value.kind is Kind.SAME else x
+            return x.reshape(*shape[:axis], steps, *shape[axis:])
+
+        return series
+
+    @staticmethod
+    def can_output(value: Any, axis: int) -> bool:
+        if not isinstance(value, Value) or value.kind is Kind.SUMMED:
+            return False
+        return axis == 0 or (value.kind is Kind.ROWS and value.shape[:1] == (1,))
+
+    def total(self, variable: Var, value: Value | Matrix) -> Result:
+        """The sum of the value over the steps."""
+        shape, nodes = aval(variable).shape, self.translator.nodes
+        if not isinstance(value, Value):
+            if not all(isinstance(block.content, Outer) for block in value):
+                raise Obstacle("a result of the step is a matrix of weights")
+            array = self._array(variable, shape[1])
+            self.outers.append((array, shape[0], value))
+            return lambda arrays, steps: arrays[array.name]
+        if is_zero(value.pieces):
+            return _zeros(variable)
+        array = self._array(variable, math.prod(value.shape))
+        if array.dtype == "bool":
+            raise Obstacle("it cannot sum booleans")
+        if value.kind is Kind.SUMMED or self.rows == 1:
+            self.sums.append((array, value.pieces))
+            return lambda arrays, steps: jnp.sum(arrays[array.name], 0, array.dtype).reshape(shape)
+        so_far = nodes.make("state", (), array.width, array.dtype, f"{self.reverse} {array.name}")
+        pairs = nodes.aligned([[so_far], value.pieces])
+        following = value._replace(pieces=[nodes.elementwise("add", p, array.dtype) for p in pairs])
+        return self.carry(variable, value._replace(pieces=[so_far]), None, following)
+
+    def summands(self) -> list[Node]:
+        """The nodes that are summed over rows and steps, alone or in outer products."""
+        blocks = [block.content for _, _, matrix in self.outers for block in matrix]
+        factors = [node for content in blocks if isinstance(content, Outer) for node in content]
+        return [*(piece for _, pieces in self.sums for piece in pieces), *factors]
+
+    def nodes(self) -> list[Node]:
+        """All the nodes that it needs, each after its `parents`."""
+        stored = [*(carry.next for carry in self.carries), *(p for _, p in self.outputs)]
+        roots = [*(carry.state for carry in self.carries), *(saved.node for saved in self.saves)]
+        roots += [*(piece for pieces in stored for piece in pieces), *self.summands()]
+        return ancestors(roots, self.parents())
+
+    def parents(self) -> Callable[[Node], Pieces]:
+        """What a node is computed from. Part of a product is computed without the rest."""
+        loaded = self.loaded
+
+        def parents(node: Node) -> Pieces:
+            if node in loaded:
+                return ()
+            is_product = node.base.op == "product" and node.base not in loaded
+            return node.base.args if is_product else node.args
+
+        return parents
+
+    def _array(self, variable: Var, width: int, axis: int | None = None) -> Array:
+        count = sum(map(len, (self.carries, self.outputs, self.sums, self.outers)))
+        return Array(f"result {count}", width, str(aval(variable).dtype), True, axis)
+
+
+def _zeros(variable: Var) -> Result:
+    return lambda arrays, steps: zeros(variable)

@@ -1,0 +1,123 @@
+"""The operations that a schedule is made of, and the memory that they work on."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from jax_bptt.engine.kernel.nodes import Array, Node, Window
+
+SCRATCH, PACKED = "scratch", "packed"
+Span = Literal["step", "two steps", "block", "all steps", "all states"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory for the rows of one chunk, a row every `stride` words, over some span of time.
+
+    The rows of one step follow those of the step before, so a block is one matrix. A read
+    may run a vector past the end of a row, and every array of buffers ends in room for that.
+    """
+
+    name: str
+    offset: int
+    width: int
+    stride: int
+    span: Span
+
+
+class Place(NamedTuple):
+    """Where a node is: from `column` on, and `shift` steps ahead of the present one."""
+
+    memory: Buffer | Array
+    column: int = 0
+    shift: int = 0
+
+    def moved(self, columns: int) -> "Place":
+        return self._replace(column=self.column + columns)
+
+
+class Map(NamedTuple):
+    """Elementwise work on `width` columns, in one pass.
+
+    Attributes:
+        width: the columns.
+        loads: the nodes that it reads from memory.
+        stores: the nodes that it writes.
+        reductions: the reductions that it takes of its columns.
+    """
+
+    width: int
+    loads: Mapping[Node, Place]
+    stores: Sequence[tuple[Node, Place]]
+    reductions: Sequence[tuple[Node, Place]] = ()
+
+
+class Term(NamedTuple):
+    """A left operand of `inner` columns, and its weights, which are packed at `packed`."""
+
+    operand: Place
+    inner: int
+    weights: Window
+    packed: int
+
+
+class Product(NamedTuple):
+    """result = start + the sum of the terms' products."""
+
+    width: int
+    terms: Sequence[Term]
+    start: Place | None
+    result: Place
+
+
+class OuterSum(NamedTuple):
+    """Add left^T right to the scratch at `total`. At the end that is added to `result`."""
+
+    left: Place
+    height: int
+    right: Place
+    width: int
+    total: int
+    result: Window
+
+
+class Sum(NamedTuple):
+    """Add all rows of `operand` to the group's row of `result`."""
+
+    operand: Place
+    width: int
+    result: Array
+    column: int
+
+
+Operation = Map | Product | OuterSum | Sum
+
+
+class Stage(NamedTuple):
+    """Operations that run step by step, or else each for a whole block."""
+
+    is_loop: bool
+    operations: Sequence[Operation]
+
+
+class Schedule(NamedTuple):
+    """A chunk does `start`, then the `stages` for each block of steps, then `finish`.
+
+    Attributes:
+        block: the most steps in a block.
+        totals: the words at the start of a group's scratch, which are zero at first.
+        scratch: the words of scratch for each group.
+        packed: the words of packed weights.
+    """
+
+    start: Sequence[Map]
+    stages: Sequence[Stage]
+    finish: Sequence[Map]
+    block: int
+    totals: int
+    scratch: int
+    packed: int
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [operation for stage in self.stages for operation in stage.operations]

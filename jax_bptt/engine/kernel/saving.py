@@ -1,0 +1,49 @@
+"""What one loop should save, so that a second need not repeat its products."""
+
+import collections
+from collections.abc import Sequence
+
+from jax_bptt.engine.kernel.cycles import Cycles
+from jax_bptt.engine.kernel.loop import Carry, Loop, Saved
+from jax_bptt.engine.kernel.nodes import Node
+
+# The second loop may compare one of these with its operands. A product that is computed
+# again can differ in its last bit, so these are computed again too.
+_COMPARED = frozenset({"max", "min", "clamp", "select_n"})
+
+
+def states(carries: Sequence[Carry]) -> list[Saved]:
+    def following(carry: Carry) -> Node | None:
+        node, *others = carry.next
+        is_computed = node.is_elementwise and node.op not in ("constant", "spread")
+        return node if is_computed and not others and node.op not in _COMPARED else None
+
+    return [Saved(f"saved {c.state.detail}", c.state, following(c)) for c in carries]
+
+
+def values(first: Loop, second: Loop) -> list[Saved]:
+    """For each product that the second loop would repeat, the last node that it alone leads to.
+
+    For a gate that is its activation, so the second loop need not repeat that either.
+    Those on a cycle come first, and then the narrow ones.
+    """
+    cycles, nodes, parents = Cycles(first), second.nodes(), second.parents()
+    computed = set(cycles.nodes) - second.loaded
+    readers = collections.defaultdict(set)
+    for node in nodes:
+        for parent in parents(node):
+            readers[parent].add(node)
+    kept = {*second.summands(), *(piece for carry in second.carries for piece in carry.next)}
+
+    def last_of(node: Node) -> Node:
+        while len(readers[node]) == 1 and node not in kept:
+            (reader,) = readers[node]
+            alike = reader.is_elementwise and (reader.width, reader.dtype) == (node.width, node.dtype)
+            if reader not in computed or not alike or reader.op in _COMPARED:
+                break
+            node = reader
+        return node
+
+    products = [node for node in nodes if node in computed and cycles.is_product(node)]
+    products.sort(key=lambda node: (not cycles.is_on_cycle(node), node.width))
+    return [Saved(f"saved {i}", node) for i, node in enumerate(dict.fromkeys(map(last_of, products)))]
