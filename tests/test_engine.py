@@ -101,7 +101,7 @@ def test_the_program_does_not_grow_with_the_length():
     ids=["recomputing", "accelerator"],
 )
 def test_every_plan_gives_the_same_gradient(x64, monkeypatch, platform):
-    monkeypatch.setattr(plan, "_platform", lambda: platform)
+    monkeypatch.setattr(plan, "platform", lambda: platform)
     model = jb.Network(jb.GRU(platform.block_steps), Odd(3), jb.Dense(5))
     params, batch = random_params(model, 2), random_batch(model, 4, 11, 2)
     assert_close(gradient_of(model)(params, batch), reference_value_and_grad(model, params, batch))

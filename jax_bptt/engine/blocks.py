@@ -67,7 +67,9 @@ class Blocks(NamedTuple):
         return block(rest, whole.stop, carry) if rest and not reverse else carry
 
 
-def repeat(ks: range, body: Callable[[Any, Any], Any], carry: Any, reverse: bool, unroll: int = 1) -> Any:
+def repeat(
+    ks: range, body: Callable[[Any, Any], Any], carry: Any, reverse: bool, unroll: int = 1
+) -> Any:
     """`carry = body(k, carry)` for each k, as a `lax.scan`."""
     if len(ks) <= 1:
         return body(ks.start, carry) if ks else carry

@@ -81,7 +81,10 @@ class _Loop(Lowerings):
 
         maps = [*[True] * n, *u_maps]
         axes = jax.tree.map(lambda m: 0 if m else None, (list(closure_maps), *maps))
-        now = [unmapped_aval(size, 0, v.aval) if m else aval(v) for v, m in zip(self._jaxpr.invars, maps)]
+        now = [
+            unmapped_aval(size, 0, v.aval) if m else aval(v)
+            for v, m in zip(self._jaxpr.invars, maps)
+        ]
         each = functools.partial(jax.vmap(step, axes, axis_size=size), list(closure))
         traced, options = jax.make_jaxpr(each)(*now), self._options._replace(axis=0)
         joined = [*traced.consts, *x0, *u]
@@ -89,7 +92,10 @@ class _Loop(Lowerings):
             results = _Loop(traced.jaxpr, len(traced.consts), n, options).checked(joined)(*joined)
         except Obstacle:
             return super().mapped(operands, batched)
-        return [*results[:n], *(y if options.total else jnp.moveaxis(y, 0, 1 + axis) for y in results[n:])]
+        return [
+            *results[:n],
+            *(y if options.total else jnp.moveaxis(y, 0, 1 + axis) for y in results[n:]),
+        ]
 
     def _by_kernel(self, for_gradient: bool, *operands: Any) -> Arrays:
         solve = functools.partial(solve_by_kernel, self._machine, for_gradient)
@@ -107,4 +113,8 @@ class _Loop(Lowerings):
 
     def _groups(self, operands: Sequence[Any]) -> tuple[Sequence[Any], ...]:
         first_input = self._closed + self._carried
-        return operands[: self._closed], operands[self._closed : first_input], operands[first_input:]
+        return (
+            operands[: self._closed],
+            operands[self._closed : first_input],
+            operands[first_input:],
+        )

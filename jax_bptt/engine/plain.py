@@ -33,4 +33,7 @@ def plain_scan(
         y = [jnp.concatenate([lax.collapse(a, 0, 2), b]) for a, b in zip(y, tail)]
     else:
         x, y = scan(x, u, steps)
-    return [*x, *(a.sum(0, a.dtype) if options.total else jnp.moveaxis(a, 0, options.axis) for a in y)]
+    return [
+        *x,
+        *(a.sum(0, a.dtype) if options.total else jnp.moveaxis(a, 0, options.axis) for a in y),
+    ]

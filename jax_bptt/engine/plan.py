@@ -185,4 +185,6 @@ def saved_width(states: int, lines: int, options: Options) -> float:
     `lines` is the number of rows times the number of steps.
     """
     room = _CPU.checkpoint_bytes / (4 * lines) - states
-    return min(room, (3 if options.total else float(__import__("os").environ.get("LEAN", 1.5))) * states + _CPU.cheap_bytes / 8 / lines * options.total)
+    return min(
+        room, (3 if options.total else 1.5) * states + _CPU.cheap_bytes / 8 / lines * options.total
+    )

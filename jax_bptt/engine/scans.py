@@ -34,7 +34,9 @@ class _Scans(Solver):
         return self._forward(w, x0, u, False)[0]
 
     def passes(self, by: Sequence[Var]) -> Passes:
-        def gradient(w: Arrays, x0: Arrays, u: Arrays, saved: Any, seeds: dict[int, Array]) -> Arrays:
+        def gradient(
+            w: Arrays, x0: Arrays, u: Arrays, saved: Any, seeds: dict[int, Array]
+        ) -> Arrays:
             seeds = {i: self._moved(s) if i >= len(x0) else s for i, s in seeds.items()}
             return backward(self._planned, w, u, saved, by, seeds)
 

@@ -106,7 +106,9 @@ def _divide(whole: Recurrence, rows: int) -> Division:
     while True:
         later = graph.needs(whole.outputs, inside | given)
         late = {v for eqn in later for v in variables(eqn.invars)}
-        axes = {v: axis_of(v, late) for v in graph.reads(whole.outputs, inside | given) if v in inside}
+        axes = {
+            v: axis_of(v, late) for v in graph.reads(whole.outputs, inside | given) if v in inside
+        }
         mixed = {v for v, axis in axes.items() if axis == 0 and not Loop.can_output(known[v], 0)}
         if not mixed:
             break
@@ -118,7 +120,11 @@ def _divide(whole: Recurrence, rows: int) -> Division:
     if missing := [v for v in [*read, *whole.next_state] if v not in known]:
         Translator(rows).read("", missing[0], options.axis)
     inner = dataclasses.replace(
-        whole, graph=Graph(graph.needs(results, given)), weights=weights, inputs=inputs, outputs=[*axes]
+        whole,
+        graph=Graph(graph.needs(results, given)),
+        weights=weights,
+        inputs=inputs,
+        outputs=[*axes],
     )
     made = [v for v in inputs if v in ahead]
     outside = [v for eqn in [*later, *graph.needs(made, whole.arguments)] for v in eqn.outvars]

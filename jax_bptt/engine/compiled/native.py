@@ -48,7 +48,9 @@ class Translated:
         self.translator = translator = Translator(division.rows)
         self.names = {v: f"argument {i}" for i, v in enumerate(inner.arguments)}
         self.axes = dict(zip(inner.inputs, division.input_axes))
-        self.arguments = {v: translator.read(self.names[v], v, self.axes.get(v)) for v in self.names}
+        self.arguments = {
+            v: translator.read(self.names[v], v, self.axes.get(v)) for v in self.names
+        }
         first = {v: self.arguments[v] for v in inner.state}
         self.arguments |= {v: translator.state(self.names[v], v) for v in inner.state}
         values = translator.run(inner.graph.eqns, dict(self.arguments), inner.results)
@@ -121,7 +123,12 @@ class Native(Solver):
         moved = self.recurrence.moved_by(by)
         smooth = [i for i, v in enumerate(self.recurrence.results) if v in moved]
         saves = self._worth_saving(self._translated.adjoint(by, smooth))
-        return Passes(*(functools.partial(f, saves) for f in (self._forward, functools.partial(self._backward, by))))
+        return Passes(
+            *(
+                functools.partial(f, saves)
+                for f in (self._forward, functools.partial(self._backward, by))
+            )
+        )
 
     def _worth_saving(self, adjoint: _Adjoint) -> list[Saved]:
         """The states, and as many products as fit."""
@@ -136,9 +143,14 @@ class Native(Solver):
                 saves, room = [*saves, saved], room - saved.node.width
         return saves
 
-    def _forward(self, saves: list[Saved], w: Arrays, x0: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
+    def _forward(
+        self, saves: list[Saved], w: Arrays, x0: Arrays, u: Arrays
+    ) -> tuple[Arrays, Arrays]:
         translated = self._translated
-        loop, machine = dataclasses.replace(translated.forward, saves=saves), translated.sharing.machine
+        loop, machine = (
+            dataclasses.replace(translated.forward, saves=saves),
+            translated.sharing.machine,
+        )
         shapes = [(saved_words(saved, machine, loop.rows, self._steps),) for saved in saves]
         types = [*map(self._type, self.recurrence.results, self._axes)]
         types += [jax.core.ShapedArray(shape, jnp.float32) for shape in shapes]
@@ -164,7 +176,11 @@ class Native(Solver):
         translated, arguments = self._translated, self.recurrence.arguments
         loop, gradients, _ = translated.adjoint(by, seeded := list(seeds))
         loop, wanted = dataclasses.replace(loop, given=saves), [v for v in by if v in gradients]
-        names = [*translated.names.values(), *(s.name for s in saves), *(f"seed {i}" for i in seeds)]
+        names = [
+            *translated.names.values(),
+            *(s.name for s in saves),
+            *(f"seed {i}" for i in seeds),
+        ]
 
         def portable(*operands: Array) -> Arrays:
             """Scans save other things, so they have a forward pass of their own."""
@@ -184,7 +200,9 @@ class Native(Solver):
         gradient = dict(zip(wanted, found))
         return [gradient[v] if v in gradient else jnp.zeros_like(given[v]) for v in by]
 
-    def _call(self, loop: Loop, names: list[str], results: list[Result], *operands: Array) -> Arrays:
+    def _call(
+        self, loop: Loop, names: list[str], results: list[Result], *operands: Array
+    ) -> Arrays:
         from jax_bptt.engine.kernel.call import call  # It needs llvmlite.
 
         arrays = call(loop, self._translated.sharing, self._steps, dict(zip(names, operands)))
@@ -208,7 +226,9 @@ class Native(Solver):
         """`scan(x0, u, options)`, whose inputs and outputs all have time first."""
         axes = self._translated.division.output_axes
         total = bool(axes) and all(axis is None for axis in axes)
-        options = self.recurrence.options._replace(steps=self._steps, axis=0, checkpoint=False, total=total)
+        options = self.recurrence.options._replace(
+            steps=self._steps, axis=0, checkpoint=False, total=total
+        )
         u = [jnp.moveaxis(x, axis, 0) for x, axis in zip(u, self._translated.division.input_axes)]
         results = scan(x0, u, options)
         x, y = results[: len(x0)], results[len(x0) :]

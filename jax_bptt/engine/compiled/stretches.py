@@ -81,13 +81,17 @@ class _Stretches(Solver):
 
         return Passes(checked, backward)
 
-    def _forward(self, saved: Sequence[Var], w: Arrays, x0: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
+    def _forward(
+        self, saved: Sequence[Var], w: Arrays, x0: Arrays, u: Arrays
+    ) -> tuple[Arrays, Arrays]:
         blocks, options = self._blocks, self.recurrence.options
 
         def block(steps: int, first: Any, carry: Any) -> Any:
             x, y, starts = carry
             results = self._run(steps, w, x, [self._part(a, first, steps) for a in u])
-            starts = [Series(a, first // blocks.size).with_block(b[None]) for a, b in zip(starts, x)]
+            starts = [
+                Series(a, first // blocks.size).with_block(b[None]) for a, b in zip(starts, x)
+            ]
             parts = zip(y, results[len(x) :])
             y = [a + b if options.total else self._with_part(a, b, first) for a, b in parts]
             return results[: len(x)], y, starts
@@ -98,7 +102,13 @@ class _Stretches(Solver):
         return [*x, *y], starts
 
     def _backward(
-        self, by: Sequence[Var], w: Arrays, x0: Arrays, u: Arrays, starts: Arrays, seeds: dict[int, Array]
+        self,
+        by: Sequence[Var],
+        w: Arrays,
+        x0: Arrays,
+        u: Arrays,
+        starts: Arrays,
+        seeds: dict[int, Array],
     ) -> Arrays:
         whole, blocks, options = self.recurrence, self._blocks, self.recurrence.options
         varied, dy = self._varied(by, seeds), {i: s for i, s in seeds.items() if i >= len(x0)}
@@ -111,11 +121,17 @@ class _Stretches(Solver):
             run, so_far = self._stretch(steps, given | now, varied), dict(zip(varied, gradient))
             seeded = [*leaves, *dy]
             point = [(given | now)[v] for v in varied]
-            _, pull_back = jax.vjp(lambda *x: [y for r in [run(*x)] for y in (r[i] for i in seeded)], *point)
+            _, pull_back = jax.vjp(
+                lambda *x: [y for r in [run(*x)] for y in (r[i] for i in seeded)], *point
+            )
             own = [s if options.total else self._part(s, first, steps) for s in dy.values()]
             shares = pull_back([*(so_far[whole.state[i]] for i in leaves), *own])
             return [
-                self._with_part(a, b, first) if v in whole.inputs else b if v in whole.state else a + b
+                self._with_part(a, b, first)
+                if v in whole.inputs
+                else b
+                if v in whole.state
+                else a + b
                 for v, a, b in zip(varied, gradient, shares)
             ]
 

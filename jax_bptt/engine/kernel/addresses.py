@@ -87,4 +87,6 @@ def start_of(b: Builder, cuts: Cuts, part: Index) -> Index:
 
 
 def size_of(b: Builder, cuts: Cuts, part: Index) -> Index:
-    return (b.index(part) < cuts.larger).where(cuts.large, cuts.small) if cuts.larger else cuts.small
+    return (
+        (b.index(part) < cuts.larger).where(cuts.large, cuts.small) if cuts.larger else cuts.small
+    )

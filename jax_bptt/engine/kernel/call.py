@@ -15,10 +15,10 @@ from jax_bptt.engine.kernel.memory import saved_words
 from jax_bptt.engine.kernel.nodes import Array
 from jax_bptt.engine.kernel.operations import PACKED, SCRATCH, Map, OuterSum, Product, Schedule
 from jax_bptt.engine.kernel.schedule import schedule
-from jax_bptt.engine.kernel.sharing import Sharing, T
+from jax_bptt.engine.kernel.sharing import Sharing
 from jax_bptt.engine.kernel.threads import Team
 
-_WORK_FOR_HELP = T("HELP", 2_000_000)  # The multiply-adds that take about as long as waking a thread.
+_WORK_FOR_HELP = 2_000_000  # The multiply-adds that take about as long as waking a thread.
 _ELEMENT_WORK = 40  # What one column of elementwise work counts as.
 
 

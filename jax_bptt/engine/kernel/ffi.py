@@ -27,7 +27,6 @@ from jax_bptt.engine.kernel.builder import (
     Value,
 )
 from jax_bptt.engine.kernel.machine import Machine
-from jax_bptt.engine.kernel.sharing import T
 from jax_bptt.engine.kernel.threads import LINE, WORDS_PER_PART, Team, flushing_denormals
 
 OFFSETS = {
@@ -99,8 +98,6 @@ def _compile(text: str, machine: Machine) -> int:
     tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(processor, tuning)
     passes.getModulePassManager().run(module, passes)
-    if T("DUMP", 0):
-        open(f"/tmp/w/k{len(_handlers)}.s", "w").write(processor.emit_assembly(module))
     engine = llvm.create_mcjit_compiler(module, processor)
     engine.finalize_object()
     address = engine.get_function_address("handler")
@@ -177,7 +174,7 @@ def _ask_for_huge_pages(b: Builder, buffer: Pointer) -> None:
     start = Value(b, _data(buffer).raw).cast("ptrtoint", LONG)
     size = 4 * _field(buffer, "Buffer", "dims").pointee(LONG).load()
     first = start & -4096
-    with b.when(size >= T("HUGE", 2) * _HUGE_PAGE):
+    with b.when(size >= 2 * _HUGE_PAGE):
         b.external("madvise", INT, first, start + size - first, INT(_MADV_HUGEPAGE))
 
 

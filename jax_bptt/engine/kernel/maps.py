@@ -6,7 +6,6 @@ from jax_bptt.engine.kernel.builder import Index, Pointer, Value
 from jax_bptt.engine.kernel.elementary import ELEMENTS, RULES
 from jax_bptt.engine.kernel.nodes import Node, ancestors
 from jax_bptt.engine.kernel.operations import Buffer, Map, Place, Sum
-from jax_bptt.engine.kernel.sharing import T
 
 
 def splits_columns(work: Map) -> bool:
@@ -35,7 +34,7 @@ class _Row:
         self.lanes = frame.sharing.machine.lanes
         panels = frame.sharing.panels(work.width)
         even = frame.sharing.team == 1 or (not panels.larger and panels.small % 2 == 0)
-        if T("DOUBLE", 1) and even and work.width % (2 * self.lanes) == 0:
+        if even and work.width % (2 * self.lanes) == 0:
             self.lanes *= 2  # Two vectors side by side hide each other's latency.
         roots = [*(node for node, _ in work.stores), *(node.args[0] for node, _ in work.reductions)]
         self.nodes = ancestors(roots, lambda node: () if node in work.loads else node.args)
@@ -60,7 +59,9 @@ class _Row:
                 self._store(node, place, self.values[node], column, mask)
             for i, (node, _) in enumerate(work.reductions):
                 x = self.values[node.args[0]]
-                partial[i] = RULES[node.detail](partial[i], mask.where(x, neutral[i]) if mask else x)
+                partial[i] = RULES[node.detail](
+                    partial[i], mask.where(x, neutral[i]) if mask else x
+                )
         for (node, place), vector in zip(work.reductions, partial):
             self._store(node, place, _across_lanes(node.detail, vector), 0, None)
 
@@ -76,9 +77,13 @@ class _Row:
 
     def _address(self, node: Node, place: Place, column: Index) -> Pointer:
         memory = place.memory
-        streams = memory.span[:3] == "all" if isinstance(memory, Buffer) else memory.axis is not None
-        if streams and self.ahead and node.width > 1 and T("PREFETCH", 1):
-            later = self.frame.at(place._replace(shift=place.shift + self.ahead), node.dtype, self.row)
+        streams = (
+            memory.span[:3] == "all" if isinstance(memory, Buffer) else memory.axis is not None
+        )
+        if streams and self.ahead and node.width > 1:
+            later = self.frame.at(
+                place._replace(shift=place.shift + self.ahead), node.dtype, self.row
+            )
             for lane in range(0, self.lanes, 16):
                 (later + column + lane).prefetch()
         return self.frame.at(place, node.dtype, self.row) + column

@@ -3,14 +3,14 @@
 from jax_bptt.engine.kernel.loop import Loop, Saved
 from jax_bptt.engine.kernel.machine import Machine
 from jax_bptt.engine.kernel.operations import SCRATCH, Buffer, Place, Span
-from jax_bptt.engine.kernel.sharing import Sharing, T
+from jax_bptt.engine.kernel.sharing import Sharing
 
 SLACK = 32
 """The words after an array of buffers. They cover a read past the end, and a cache line."""
 
 # A block's rows repay one pass over the sums of outer products. While those sums stay in
 # the cache, a shorter block stays there with them.
-_BLOCK_ROWS, _LONG_BLOCK_ROWS, _CACHED_TOTALS = T("BR", 128), T("LBR", 256), T("CT", 100_000)
+_BLOCK_ROWS, _LONG_BLOCK_ROWS, _CACHED_TOTALS = 128, 256, 100_000
 _BLOCK_WORDS = 2**21
 
 

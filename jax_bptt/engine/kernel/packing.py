@@ -39,7 +39,15 @@ def emit_unpack(frame: Frame, part: Index, work: OuterSum, totals: Pointer, apar
         size = [work.height, b.least(vectors * lanes, work.width - column)]
         with b.loop(0, sharing.groups) as group:
             panel = totals + group * apart + work.total + column * work.height
-            b.shared(_copy, copy, result, stride, panel, vectors * lanes, *size[:: -1 if copy.transposes else 1])
+            b.shared(
+                _copy,
+                copy,
+                result,
+                stride,
+                panel,
+                vectors * lanes,
+                *size[:: -1 if copy.transposes else 1],
+            )
 
 
 def _copy(

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from jax_bptt.engine.kernel.addresses import Frame, start_of
 from jax_bptt.engine.kernel.builder import FLOAT, Builder, Index, Pointer, Value
 from jax_bptt.engine.kernel.operations import PACKED, Buffer, OuterSum, Place, Product
-from jax_bptt.engine.kernel.sharing import Cuts, Sharing, T
+from jax_bptt.engine.kernel.sharing import Cuts, Sharing
 
 TOTALS = "totals"
-_CACHED_WORDS = T("CW", 96) * 1024  # A panel and the left operand stay in the second cache up to here.
+_CACHED_WORDS = 96 * 1024  # A panel and the left operand stay in the second cache up to here.
 _CHAINS = 8  # So many independent sums keep the multipliers busy.
 
 
@@ -58,7 +58,7 @@ def emit_product(frame: Frame, work: Product, block: int) -> None:
     """In a loop, every other step takes the panels in reverse, and so finds the first cached."""
     b, sharing, lanes = frame.b, frame.sharing, frame.sharing.machine.lanes
     in_loop, start = isinstance(frame.count, int), work.start
-    flip = (b.index(frame.step) & 1).equals(1) if in_loop and T("FLIP", 1) else None
+    flip = (b.index(frame.step) & 1).equals(1) if in_loop else None
     own = frame.own(sharing.panels(work.width).count)
     for portion in _portions(work, sharing, sharing.chunks.large * (1 if in_loop else block)):
         for column, vectors in each_panel(b, sharing, work.width, own, flip):
@@ -150,7 +150,13 @@ def _tiles(
 
 
 def _column_of_tiles(
-    b: Builder, tile: _Tile, count: Value, length: Value, start: Pointer, result: Pointer, *both: Pointer
+    b: Builder,
+    tile: _Tile,
+    count: Value,
+    length: Value,
+    start: Pointer,
+    result: Pointer,
+    *both: Pointer,
 ) -> None:
     lanes, lefts, rights = tile.lanes, both[: len(tile.operands)], both[len(tile.operands) :]
     cells = [(i, j * lanes) for i in range(tile.height) for j in range(tile.vectors)]
@@ -158,14 +164,15 @@ def _column_of_tiles(
     with b.loop(0, count * tile.height, tile.height) as row:
         starts = start + row * (tile.start_row or 0)
         starts = [starts + (i * tile.start_row + j) for i, j in cells if tile.start_row]
-        for address in starts if T("PFC", 1) and not tile.operands[0].length else ():
-            address.prefetch(3)
         sums = [b.constant(0, FLOAT, lanes)] * (chains * len(cells))
         for operand, left, right in zip(tile.operands, lefts, rights):
             _accumulate(b, tile, operand, length, left + row * operand.left_row, right, sums)
         results = result + row * tile.result_row
         for n, (i, j) in enumerate(cells):
-            parts = [*sums[n :: len(cells)], *(address.load(lanes) for address in starts[n : n + 1])]
+            parts = [
+                *sums[n :: len(cells)],
+                *(address.load(lanes) for address in starts[n : n + 1]),
+            ]
             (results + (i * tile.result_row + j)).store(sum(parts[1:], parts[0]))
 
 

@@ -38,7 +38,10 @@ def values(first: Loop, second: Loop) -> list[Saved]:
     def last_of(node: Node) -> Node:
         while len(readers[node]) == 1 and node not in kept:
             (reader,) = readers[node]
-            alike = reader.is_elementwise and (reader.width, reader.dtype) == (node.width, node.dtype)
+            alike = reader.is_elementwise and (reader.width, reader.dtype) == (
+                node.width,
+                node.dtype,
+            )
             if reader not in computed or not alike or reader.op in _COMPARED:
                 break
             node = reader
@@ -46,4 +49,6 @@ def values(first: Loop, second: Loop) -> list[Saved]:
 
     products = [node for node in nodes if node in computed and cycles.is_product(node)]
     products.sort(key=lambda node: (not cycles.is_on_cycle(node), node.width))
-    return [Saved(f"saved {i}", node) for i, node in enumerate(dict.fromkeys(map(last_of, products)))]
+    return [
+        Saved(f"saved {i}", node) for i, node in enumerate(dict.fromkeys(map(last_of, products)))
+    ]

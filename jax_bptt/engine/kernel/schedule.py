@@ -22,10 +22,10 @@ from jax_bptt.engine.kernel.operations import (
     Sum,
     Term,
 )
-from jax_bptt.engine.kernel.sharing import Sharing, T
+from jax_bptt.engine.kernel.sharing import Sharing
 
 # With so many rows, an operand this narrow is cheaper in the loop than its product is ahead of it.
-_FUSED_ROWS, _FUSED_INNER = T("FROWS", 4), T("FINNER", 64)
+_FUSED_ROWS, _FUSED_INNER = 4, 64
 
 _Timed = tuple[Time, Operation]
 
@@ -178,7 +178,9 @@ class _Scheduler:
 
     def _new_home(self, width: int, time: Time, nodes: list[Node]) -> Place:
         stages = {time.stage}.union(*(self.readers.get(node, ()) for node in nodes))
-        return self.memory.buffer(width, "step" if time.is_in_loop and len(stages) == 1 else "block")
+        return self.memory.buffer(
+            width, "step" if time.is_in_loop and len(stages) == 1 else "block"
+        )
 
     def _place_product(self, columns: _Columns) -> Place:
         time = self.ready[columns.members[0]]

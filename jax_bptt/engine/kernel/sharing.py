@@ -4,7 +4,6 @@ The cuts depend on the loop and on the number of cores, and never on which threa
 what. So the sums are taken in one order, and every run gives the same bits.
 """
 
-import os
 from typing import NamedTuple
 
 from jax_bptt.engine.kernel.cycles import Cycles
@@ -12,14 +11,12 @@ from jax_bptt.engine.kernel.loop import Loop
 from jax_bptt.engine.kernel.machine import Machine
 from jax_bptt.engine.kernel.nodes import Node
 
-def T(name, default):
-    return int(os.environ.get(name, default))
-
-_CHUNK_ROWS = T("CHUNK", 64)  # More rows at once gain nothing, and push the weights out of the cache.
-_GROUP_ROWS = T("GROUP", 2)
-_TALL = T("TALL", 8)  # From this many rows on a core, a product does not wait for its weights.
-_TEAM_WORK = T("TEAM", 12_000)  # The multiply-adds of one step that repay a core's wait for the others.
+_CHUNK_ROWS = 64  # More rows at once gain nothing, and push the weights out of the cache.
+_GROUP_ROWS = 2
+_TALL = 8  # From this many rows on a core, a product does not wait for its weights.
+_TEAM_WORK = 12_000  # The multiply-adds of one step that repay a core's wait for the others.
 _LARGEST_TEAM = 8
+_LARGE_WEIGHTS = 400_000  # So many do not fit in one core's cache.
 _COPIED_WEIGHTS = 2**26  # Each group sums a gradient of its own. All of them stay within this.
 
 
@@ -79,7 +76,7 @@ def share(loop: Loop, machine: Machine) -> Sharing:
     groups = min(machine.threads, rows // _GROUP_ROWS, _COPIED_WEIGHTS // (weights + 1))
     work = rows * sum(in_loops) // max(len(in_loops), 1)
     team = min(machine.threads, _LARGEST_TEAM, work // _TEAM_WORK)
-    large = max(in_loops, default=0) >= T("BIG", 100_000)
+    large = max(in_loops, default=0) >= _LARGE_WEIGHTS
     if team > 1 and (groups < team or (large and rows < _TALL * team)):
         return Sharing(machine, Cuts(rows, -(-rows // _CHUNK_ROWS)), 1, team)
     groups = max(groups, 1)

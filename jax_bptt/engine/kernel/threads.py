@@ -10,12 +10,11 @@ import contextlib
 from collections.abc import Iterator
 
 from jax_bptt.engine.kernel.builder import INT, LONG, VOID, Builder, Index, Pointer, Value
-from jax_bptt.engine.kernel.sharing import T
 
 LINE = 16
 """The 8-byte words between two counters. Cache lines are fetched in pairs."""
 WORDS_PER_PART = 2 * LINE
-_PATIENCE = T("PATIENCE", 64)  # So many spins are left to a part's owner to claim it.
+_PATIENCE = 64  # So many spins are left to a part's owner to claim it.
 _SPINS = 2000  # After so many, the thread that is waited for may need this core.
 _FLUSH_DENORMALS = 0x9FC0  # The MXCSR that XLA computes under.
 
@@ -57,7 +56,9 @@ class Team:
                 done.type = LONG.as_pointer()  # llvmlite's atomic store wants a typed pointer.
                 b.ir.store_atomic((phase + 1).raw, done, "release", 8)
 
-    def _claim_or_wait(self, claimed: Pointer, done: Pointer, phase: Value, patience: Value) -> Value:
+    def _claim_or_wait(
+        self, claimed: Pointer, done: Pointer, phase: Value, patience: Value
+    ) -> Value:
         """Whether this thread now has the part. If not, another has done it."""
         b, spins, won = self._b, self._b.variable(LONG), self._b.variable(LONG)
         look, claim, wait, leave = b.blocks(4)
