@@ -2,13 +2,20 @@
 
 import dataclasses
 import itertools
+import os
+import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import jax_bptt as jb
+from jax_bptt.engine.kernel import machine
+from jax_bptt.engine.kernel.nodes import Obstacle
 from jax_bptt.network.shapes import output_shape
 
 KEY = jax.random.key(0)
@@ -19,6 +26,15 @@ def assert_close(actual, expected, tolerance=1e-10):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert np.shape(a) == np.shape(b)
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def assert_near(actual, expected, tolerance=2e-5):
+    """For float32. Each array is within the tolerance of its largest entry, or of a hundredth."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
+        assert np.shape(a) == np.shape(b)
+        limit = tolerance * np.abs(np.float64(b)).max(initial=0.01)
+        np.testing.assert_allclose(a, b, rtol=0, atol=limit, equal_nan=False)
 
 
 def assert_equal(actual, expected):
@@ -127,6 +143,31 @@ def equations(jaxpr, loops=()):
 
 def temporary_bytes(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def kernel_calls(function, *arguments):
+    """The names of the native code that a function calls."""
+    text = jax.jit(function).lower(*arguments).as_text()
+    return re.findall(r"custom_call @(jax_bptt_\w+)", text)
+
+
+def host_or_skip():
+    try:
+        return machine.host()
+    except Obstacle as obstacle:
+        pytest.skip(f"no kernel here: {obstacle}")
+
+
+def run_python(*arguments, **options):
+    """As a user would, without the suite's settings."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_DISABLE", "JAX_NUM"))}
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, **options)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode()
+
+
+def code_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def zeros_batch(rows, steps, features, outputs):

@@ -42,7 +42,8 @@ def test_a_mesh_gives_the_one_device_result(x64, rows, lengths):
 def test_a_mesh_keeps_the_engines_layout_and_its_devices_meet_once():
     def program(rows, mesh):
         batch, params = random_batch(MODEL, rows, 5, 2), random_params(MODEL, 2, dtype=np.float32)
-        return jax.jit(lambda p: jb.value_and_grad(MODEL, p, batch, mesh=mesh)).lower(params)
+        options = {"mesh": mesh, "method": jb.BPTT(kernel=False)}
+        return jax.jit(lambda p: jb.value_and_grad(MODEL, p, batch, **options)).lower(params)
 
     def products(lowered):
         return sorted(re.findall(r"dot_general .*?(contracting_dims.*)", lowered.as_text()))

@@ -1,5 +1,6 @@
 """The shape of the compiled program: where the work is, and how much memory it takes."""
 
+import functools
 import re
 
 import jax
@@ -17,6 +18,7 @@ from helpers import (
     temporary_bytes,
     zeros_batch,
 )
+from jax import lax
 
 import jax_bptt as jb
 from jax_bptt.engine import plan
@@ -32,6 +34,10 @@ CELLS = [
 EACH_CELL = pytest.mark.parametrize("cell", CELLS, ids=lambda cell: type(cell).__name__)
 
 
+SCANS = jb.BPTT(kernel=False)
+EITHER_WAY = pytest.mark.parametrize("kernel", ["auto", False])
+
+
 def gradient_of(model, method=jb.BPTT()):
     return lambda params, batch: jb.value_and_grad(model, params, batch, method=method)
 
@@ -45,8 +51,12 @@ def single(model, features):
 def test_adjoint_is_a_reverse_scan_and_the_weight_gradient_is_outside_it(cell, through):
     model, rows = jb.Network(cell), 5
     params, batch = single(model, 3), random_batch(model, rows, 600, 3)
-    applied = jax.grad(lambda params, batch: model.apply(params, batch.inputs)[0].sum())
-    traced = jax.make_jaxpr(applied if through == "apply" else gradient_of(model))(params, batch)
+    applied = jax.grad(
+        lambda params, batch: model.apply(params, batch.inputs, method=SCANS)[0].sum()
+    )
+    traced = jax.make_jaxpr(applied if through == "apply" else gradient_of(model, SCANS))(
+        params, batch
+    )
     in_steps, in_blocks = [], []
     for eqn, loops in equations(traced.jaxpr):
         if eqn.primitive.name == "dot_general" and loops and loops[0].params["reverse"]:
@@ -57,39 +67,63 @@ def test_adjoint_is_a_reverse_scan_and_the_weight_gradient_is_outside_it(cell, t
     assert any(len(shape) == 2 and shape[1] == cell.gates * cell.size for shape in in_blocks)
 
 
-def test_lstm_memory_per_step_row_and_unit():
+def test_the_order_of_the_adjoint_comes_from_the_reverse_flag(x64, monkeypatch):
+    model, scan = jb.Network(jb.Elman(3)), lax.scan
+    params, batch = random_params(model, 2), random_batch(model, 2, 13, 2)
+    expected = reference_value_and_grad(model, params, batch)
+    assert_close(gradient_of(model, SCANS)(params, batch), expected)
+    jax.clear_caches()
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            lax, "scan", lambda f, x, u, n, reverse, unroll: scan(f, x, u, n, False, unroll)
+        )
+        value, gradient = gradient_of(model, SCANS)(params, batch)
+    jax.clear_caches()
+    assert_close(value, expected[0])
+    assert np.abs(gradient[0]["W"] - expected[1][0]["W"]).max() > 1e-2
+
+
+@EITHER_WAY
+def test_lstm_memory_per_step_row_and_unit(kernel):
     model = jb.Network(jb.LSTM(128))
-    used = temporary_bytes(gradient_of(model), single(model, 16), zeros_batch(32, 200, 16, 128))
+    gradient = gradient_of(model, jb.BPTT(kernel=kernel))
+    used = temporary_bytes(gradient, single(model, 16), zeros_batch(32, 200, 16, 128))
     assert used <= 9 * 4 * 200 * 32 * 128
 
 
+@EITHER_WAY
 @pytest.mark.parametrize("steps", [200_000, 200_003])
-def test_long_sequences_checkpoint_by_default(steps):
+def test_long_sequences_checkpoint_by_default(steps, kernel):
     model = jb.Network(jb.LSTM(128), jb.Dense(1))
-    used = temporary_bytes(gradient_of(model), single(model, 4), zeros_batch(8, steps, 4, 1))
+    gradient = gradient_of(model, jb.BPTT(kernel=kernel))
+    used = temporary_bytes(gradient, single(model, 4), zeros_batch(8, steps, 4, 1))
     assert used <= 128 * 2**20
 
 
-def test_checkpoint_memory_grows_as_the_root_of_the_length_for_the_whole_stack():
+@EITHER_WAY
+def test_checkpoint_memory_grows_as_the_root_of_the_length_for_the_whole_stack(kernel):
     model = jb.Network(jb.GRU(32), jb.LSTM(32), jb.Dense(200))
-    gradient, params = gradient_of(model, jb.BPTT(checkpoint=True)), single(model, 4)
+    gradient, params = gradient_of(model, jb.BPTT(checkpoint=True, kernel=kernel)), single(model, 4)
     short, long = (
         temporary_bytes(gradient, params, zeros_batch(4, n, 4, 200)) for n in (900, 90000)
     )
     assert long < 15 * short
 
 
-def test_a_forward_pass_saves_nothing():
+@EITHER_WAY
+def test_a_forward_pass_saves_nothing(kernel):
     model = jb.Network(jb.LSTM(64), jb.Dense(1))
-    used = temporary_bytes(model.apply, single(model, 4), zeros_batch(8, 20000, 4, 1).inputs)
+    apply = functools.partial(model.apply, method=jb.BPTT(kernel=kernel))
+    used = temporary_bytes(apply, single(model, 4), zeros_batch(8, 20000, 4, 1).inputs)
     assert used < 0.1 * 4 * 20000 * 8 * 64
 
 
-def test_the_program_does_not_grow_with_the_length():
+@EITHER_WAY
+def test_the_program_does_not_grow_with_the_length(kernel):
     model = jb.Network(jb.GRU(8))
+    gradient = gradient_of(model, jb.BPTT(kernel=kernel))
     traced = (
-        jax.make_jaxpr(gradient_of(model))(single(model, 2), zeros_batch(2, n, 2, 8))
-        for n in (1000, 50000)
+        jax.make_jaxpr(gradient)(single(model, 2), zeros_batch(2, n, 2, 8)) for n in (1000, 50000)
     )
     short, long = (len(list(equations(x.jaxpr))) for x in traced)
     assert long == short
@@ -129,7 +163,9 @@ def test_the_train_step_lowers_for_gpu_and_tpu_without_callbacks(cell):
 def test_both_passes_obey_the_matmul_precision():
     model = jb.Network(jb.GRU(4), jb.Dense(2))
     with jax.default_matmul_precision("highest"):
-        traced = jax.make_jaxpr(gradient_of(model))(single(model, 2), zeros_batch(2, 9, 2, 2))
+        traced = jax.make_jaxpr(gradient_of(model, SCANS))(
+            single(model, 2), zeros_batch(2, 9, 2, 2)
+        )
     products = [e for e, _ in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
     assert {e.params["precision"] for e in products} == {(jax.lax.Precision.HIGHEST,) * 2}
 

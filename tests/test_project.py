@@ -3,16 +3,14 @@
 import ast
 import doctest
 import importlib
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 import pytest
+from helpers import code_blocks, run_python
 
 import jax_bptt as jb
 
@@ -52,14 +50,6 @@ def test_imports_go_one_way_and_use_only_public_jax():
         assert not any("._src" in name for name in names), path
 
 
-def run_python(*arguments, **options):
-    """As a user would, without the suite's settings."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_DISABLE", "JAX_NUM"))}
-    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, **options)
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stdout.decode()
-
-
 def test_importing_starts_nothing_and_needs_no_extras():
     script = """if True:
         import sys, jax
@@ -67,7 +57,7 @@ def test_importing_starts_nothing_and_needs_no_extras():
         import jax_bptt.cli.main
         assert all(jax.config.values[name] == value for name, value in before.items())
         jax.config.update("jax_num_cpu_devices", 3)
-        extras = {"torch", "onnx", "flax", "pandas", "matplotlib"} & set(sys.modules)
+        extras = {"torch", "onnx", "flax", "pandas", "matplotlib", "llvmlite"} & set(sys.modules)
         print(len(jax.devices("cpu")), *extras)
     """
     assert run_python("-c", script).strip() == "3"
@@ -80,10 +70,6 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
     names = {"jb": jb, "jax": jax, "jnp": jax.numpy, "np": np, "optax": optax}
     failed, tried = doctest.testmod(importlib.import_module(name), extraglobs=names)
     assert tried and not failed
-
-
-def code_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 PAGES = [

@@ -1,12 +1,13 @@
 """One float32 loss and gradient, against hand-written scans, flax and torch.
 
     python examples/benchmarks/gradient.py [--chart speed.png]
-    JAX_NUM_CPU_DEVICES=2 python examples/benchmarks/gradient.py --split --cells LSTM
+    python examples/benchmarks/gradient.py --random 1
 
 Needs flax. torch is timed if it is installed.
 """
 
 import argparse
+import functools
 import importlib.util
 import itertools
 import os
@@ -22,6 +23,7 @@ from timing import INPUTS, Compiled, geometric_mean, normal, print_row
 import jax_bptt as jb
 
 GATES = {"Elman": 1, "GRU": 3, "LSTM": 4}
+TICKS = [1, 2, 5, 10, 30, 100]
 
 
 def problem(kind, steps, batch, units):
@@ -30,20 +32,13 @@ def problem(kind, steps, batch, units):
     return model, params, jb.Batch(normal(1, batch, steps, INPUTS), normal(2, batch, steps, units))
 
 
-def on_devices(params, data):
-    """The weights on every device and the rows split over them, as in a training loop."""
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("batch",))
-    whole, rows = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("batch")))
-    return mesh, jax.device_put(params, whole), jax.device_put(data, rows)
-
-
-def measure(kind, shape, split):
+def measure(kind, shape):
     model, params, data = problem(kind, *shape)
     given = kind, params[0], data.inputs.swapaxes(0, 1), data.targets.swapaxes(0, 1)
-    mesh = None
-    if split and shape[1] % jax.device_count() == 0:
-        mesh, params, data = on_devices(params, data)
-    ours = Compiled(lambda p, batch: jb.value_and_grad(model, p, batch, mesh=mesh), params, data)
+    ours, scans = (
+        Compiled(functools.partial(jb.value_and_grad, model, method=method), params, data)
+        for method in (jb.BPTT(), jb.BPTT(kernel=False))
+    )
     others = {
         "scan": peers.hand_written(*given, before=False),
         "scan, inputs first": peers.hand_written(*given, before=True),
@@ -53,7 +48,7 @@ def measure(kind, shape, split):
         others["torch"] = peers.torch_rnn(*given)
     for name, (run, gradient) in others.items():
         timing.require_agreement(name, gradient(run()), np.asarray(ours()[1][0]["W"]))
-    runs = {"ours": ours, **{name: run for name, (run, _) in others.items()}}
+    runs = {"ours": ours, "no kernel": scans, **{name: run for name, (run, _) in others.items()}}
     ms = timing.milliseconds(runs)
     steps, batch, units = shape
     floats, flax = 4 * steps * batch * units, runs["flax"]
@@ -64,10 +59,10 @@ def measure(kind, shape, split):
         "shape": shape,
         "ms": ms["ours"],
         "JAX": min(ms[name] for name in ("scan", "scan, inputs first", "flax")) / ms["ours"],
-        "flax": ms["flax"] / ms["ours"],
         "torch": ms.get("torch", np.nan) / ms["ours"],
-        "floats": f"{ours.temporary_bytes / floats:.1f} / {flax.temporary_bytes / floats:.1f}",
-        "compile": ours.compile_seconds() / flax.compile_seconds(),
+        "no kernel": ms["no kernel"] / ms["ours"],
+        "floats": " / ".join(f"{x.temporary_bytes / floats:.1f}" for x in (ours, scans, flax)),
+        "compile": ours.compile_seconds - scans.compile_seconds,
         "GFLOP/s": flop / ms["ours"] / 1e6,
     }
 
@@ -86,7 +81,7 @@ def draw(rows, path):
             ax.barh(y + shift, [row[peer] - 1 for row in own], 0.38, left=1, label=label)
         ax.axvline(1, color="black", linewidth=0.8)
         ax.set(xscale="log", title=cell, xlabel="times as fast as the peer")
-        ax.set_xticks([0.5, 1, 2, 5, 10, 30], ["0.5", "1", "2", "5", "10", "30"])
+        ax.set_xticks(TICKS, map(str, TICKS))
         ax.set_yticks(y, [str(row["shape"]) for row in own])
     axes[0, 0].invert_yaxis()
     axes[0, 0].set_ylabel("(steps, batch, units)")
@@ -98,34 +93,31 @@ def draw(rows, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cells", nargs="+", choices=GATES, default=list(GATES))
-    parser.add_argument("--split", action="store_true", help="split the batch over all devices")
+    parser.add_argument("--random", type=int, metavar="SEED", help="odd shapes, not the grid")
     parser.add_argument("--chart", help="where to save a chart")
     parser.add_argument("--brief", action="store_true", help="one tiny shape")
     args = parser.parse_args()
 
     rate = timing.product_rate()
     print(f"{timing.hardware()}, {rate:.0f} GFLOP/s in a large product\n")
-    ratios = "best JAX peer", "flax", "torch"
-    rest = "Floats, ours / flax", "Compile time / flax's", "Share of product rate"
-    print_row("Cell", "Shape", "ms", *(f"Speed / {r}" for r in ratios), *rest, header=True)
+    ratios = "Over best JAX peer", "Over torch", "Over kernel=False"
+    rest = "Floats, ours / kernel=False / flax", "Extra s to compile", "Share of product rate"
+    print_row("Cell", "Shape", "ms", *ratios, *rest, header=True)
+    shapes = timing.GRID if args.random is None else timing.odd_shapes(args.random)
     rows = []
-    for kind, shape in itertools.product(args.cells, timing.BRIEF if args.brief else timing.GRID):
-        rows.append(measure(kind, shape, args.split))
+    for kind, shape in itertools.product(args.cells, timing.BRIEF if args.brief else shapes):
+        rows.append(measure(kind, shape))
         *cells, achieved = rows[-1].values()
         print_row(*cells, f"{achieved / rate:.0%}")
     print()
     for cells in [[cell] for cell in args.cells] + [args.cells]:
         own = [row for row in rows if row["cell"] in cells]
-        means = {peer: geometric_mean(row[peer] for row in own) for peer in ("JAX", "torch")}
-        print(
-            f"{', '.join(cells)}: {means['JAX']:.2f} times the best JAX peer "
-            f"(least {min(row['JAX'] for row in own):.2f}), {means['torch']:.2f} times torch"
-        )
-    compile_times = [row["compile"] for row in rows]
-    print(
-        f"Compile time: {geometric_mean(compile_times):.2f} of flax's "
-        f"(most {max(compile_times):.2f})"
-    )
+        for peer in ("JAX", "torch", "no kernel"):
+            speeds = [row[peer] for row in own]
+            mean, least = geometric_mean(speeds), min(speeds)
+            print(f"{', '.join(cells)} over {peer}: {mean:.2f} (least {least:.2f})")
+    extra = [row["compile"] for row in rows]
+    print(f"The kernel takes {np.mean(extra):.2f} s more to compile (most {max(extra):.2f})")
     if args.chart:
         draw(rows, args.chart)
 

@@ -37,7 +37,7 @@ def long_sequences(lengths):
     model = jb.Network(jb.LSTM(128), jb.Dense(1))
     runs = {steps: gradient(model, *problem(model, steps, 8, 4)) for steps in lengths}
     for steps, ms in milliseconds(runs, rounds=1).items():
-        memory, compiling = runs[steps].temporary_bytes / 2**20, runs[steps].compile_seconds()
+        memory, compiling = runs[steps].temporary_bytes / 2**20, runs[steps].compile_seconds
         print(
             f"  {steps} steps: {1e3 * ms / steps:.1f} us a step, {memory:.0f} MiB, "
             f"compiled in {compiling:.2f} s"

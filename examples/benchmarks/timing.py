@@ -26,24 +26,27 @@ BRIEF = [(12, 2, 8)]
 INPUTS = 16
 
 
+def odd_shapes(seed, count=8):
+    """Random shapes that no vector or tile divides. Each is at most the grid's largest job."""
+    random, shapes = np.random.default_rng(seed), []
+    while len(shapes) < count:
+        sizes = np.exp(random.uniform(np.log([20, 1, 8]), np.log([1500, 200, 600])))
+        steps, batch, units = (int(size) | 1 for size in sizes)
+        if steps * batch * units**2 <= 100 * 128 * 512**2:
+            shapes.append((steps, batch, units))
+    return sorted(shapes, key=lambda shape: shape[1:])
+
+
 class Compiled:
-    """A function compiled for its arguments. Calling it waits for the result."""
+    """A function compiled for its arguments, from empty caches. Calling it waits for the result."""
 
     def __init__(self, function, *arguments):
-        self.function, self.arguments = function, arguments
+        jax.clear_caches()
+        gc.collect()
+        start = time.perf_counter()
         self.executable = jax.jit(function).lower(*arguments).compile()
+        self.arguments, self.compile_seconds = arguments, time.perf_counter() - start
         self.temporary_bytes = self.executable.memory_analysis().temp_size_in_bytes
-
-    def compile_seconds(self):
-        """Tracing and compiling from empty caches, the quicker of two times."""
-        times = []
-        for _ in range(2):
-            jax.clear_caches()
-            gc.collect()
-            start = time.perf_counter()
-            jax.jit(self.function).lower(*self.arguments).compile()
-            times.append(time.perf_counter() - start)
-        return min(times)
 
     def __call__(self):
         return jax.block_until_ready(self.executable(*self.arguments))
@@ -97,6 +100,9 @@ def hardware():
 
 
 def print_row(*cells, header=False):
-    print("| " + " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells) + " |")
+    print(
+        "| " + " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells) + " |",
+        flush=True,
+    )
     if header:
         print("|" + "---|" * len(cells), flush=True)

@@ -73,5 +73,5 @@ def repeat(
     """`carry = body(k, carry)` for each k, as a `lax.scan`."""
     if len(ks) <= 1:
         return body(ks.start, carry) if ks else carry
-    times = jnp.arange(ks.start, ks.stop, ks.step, dtype=jnp.int32)
+    times = jnp.arange(ks.start, ks.stop, ks.step)
     return lax.scan(lambda x, k: (body(k, x), None), carry, times, None, reverse, unroll)[0]

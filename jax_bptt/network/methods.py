@@ -6,7 +6,6 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jax_bptt.cells.base import Params, require_count
 from jax_bptt.engine.plan import Choice

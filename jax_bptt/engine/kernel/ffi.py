@@ -36,13 +36,13 @@ OFFSETS = {
     "Metadata_Extension": {"extension_base.type": 8, "metadata": 24},
     "Metadata": {"api_version.major_version": 24, "api_version.minor_version": 28, "traits": 32},
 }
-_METADATA = 1
+METADATA = 1
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 # A call's record is in words of 8 bytes: these counters, those of each part, then the arrays.
 _USERS, _JOINED, _STEPS, _PARTS = 0, 1, 2, LINE
 
-_handlers: dict[str, int] = {}
+handlers: dict[str, int] = {}
 _lock = threading.Lock()
 
 
@@ -79,11 +79,11 @@ def register(signature: Signature, body: Body, machine: Machine) -> str:
     digest = hashlib.sha256(f"{machine.cpu} {machine.features} {text}".encode()).hexdigest()
     name = f"jax_bptt_{digest[:32]}"
     with _lock:
-        if name not in _handlers:
+        if name not in handlers:
             address = _compile(text, machine)
             capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address))
             jax.ffi.register_ffi_target(name, capsule, platform="cpu")
-            _handlers[name] = address
+            handlers[name] = address
     return name
 
 
@@ -165,7 +165,7 @@ def _asked_for_metadata(b: Builder, frame: Pointer) -> Iterator[Pointer]:
     extension = _field(frame, "CallFrame", "extension_start").pointee()
     with b.when(_is_set(extension)):
         kind = _field(extension, "Metadata_Extension", "extension_base.type").to(INT).load()
-        with b.when(kind.equals(_METADATA)):
+        with b.when(kind.equals(METADATA)):
             yield _field(extension, "Metadata_Extension", "metadata").pointee()
 
 

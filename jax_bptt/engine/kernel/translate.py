@@ -185,6 +185,8 @@ class Translator:
         kept = [i for i in range(len(x.shape)) if i not in axes]
         shape, size = tuple(x.shape[i] for i in kept), math.prod(x.shape[i] for i in axes)
         count = math.prod(shape)
+        if op == "add" and not size:
+            return broadcast(self.nodes, Value([self.nodes.constant(0, dtype)], (), kind), shape)
         if dtype not in ELEMENTWISE[op] or not size or min(count, size) > MOST_PIECES:
             raise Obstacle(f"it has no rule for {name} of {aval(eqn.invars[0]).str_short()}")
 
