@@ -49,6 +49,7 @@ def measure(kind, shape):
     for name, (run, gradient) in others.items():
         timing.require_agreement(name, gradient(run()), np.asarray(ours()[1][0]["W"]))
     runs = {"ours": ours, "no kernel": scans, **{name: run for name, (run, _) in others.items()}}
+    runs["product"], product_flop = timing.large_product()
     ms = timing.milliseconds(runs)
     steps, batch, units = shape
     floats, flax = 4 * steps * batch * units, runs["flax"]
@@ -63,7 +64,7 @@ def measure(kind, shape):
         "no kernel": ms["no kernel"] / ms["ours"],
         "floats": " / ".join(f"{x.temporary_bytes / floats:.1f}" for x in (ours, scans, flax)),
         "compile": ours.compile_seconds - scans.compile_seconds,
-        "GFLOP/s": flop / ms["ours"] / 1e6,
+        "rate": f"{flop / ms['ours'] / 1e6:.0f} / {product_flop / ms['product'] / 1e6:.0f}",
     }
 
 
@@ -98,17 +99,19 @@ def main():
     parser.add_argument("--brief", action="store_true", help="one tiny shape")
     args = parser.parse_args()
 
-    rate = timing.product_rate()
-    print(f"{timing.hardware()}, {rate:.0f} GFLOP/s in a large product\n")
+    print(timing.hardware(), "\n")
     ratios = "Over best JAX peer", "Over torch", "Over kernel=False"
-    rest = "Floats, ours / kernel=False / flax", "Extra s to compile", "Share of product rate"
+    rest = (
+        "Floats, ours / kernel=False / flax",
+        "Extra s to compile",
+        "GFLOP/s, ours / a large product",
+    )
     print_row("Cell", "Shape", "ms", *ratios, *rest, header=True)
     shapes = timing.GRID if args.random is None else timing.odd_shapes(args.random)
     rows = []
     for kind, shape in itertools.product(args.cells, timing.BRIEF if args.brief else shapes):
         rows.append(measure(kind, shape))
-        *cells, achieved = rows[-1].values()
-        print_row(*cells, f"{achieved / rate:.0%}")
+        print_row(*rows[-1].values())
     print()
     for cells in [[cell] for cell in args.cells] + [args.cells]:
         own = [row for row in rows if row["cell"] in cells]

@@ -1,12 +1,14 @@
-"""What long sequences, lengths, a forward pass alone, bfloat16 and the fit loop cost.
+"""What long sequences, lengths, resets, a forward pass alone, bfloat16 and the fit loop cost.
 
     python examples/benchmarks/options.py
 
-Needs flax.
+Needs flax. torch is timed if it is installed.
 """
 
 import argparse
-import functools
+import collections
+import importlib.util
+import itertools
 import time
 
 import jax
@@ -45,52 +47,52 @@ def long_sequences(lengths):
 
 
 def cost_of_lengths(steps, shapes):
-    print(f"Time with lengths over time without, {steps} steps")
-    for cell in (jb.Elman, jb.GRU, jb.LSTM):
-        for rows, units in shapes:
-            model = jb.Network(cell(units), jb.Dense(1))
-            params, batch = problem(model, steps, rows)
-            ragged = batch._replace(lengths=steps - jnp.arange(rows))
-            runs = {
-                "full": gradient(model, params, batch),
-                "ragged": gradient(model, params, ragged),
-            }
-            ms = milliseconds(runs)
-            print(
-                f"  {model.layers[0].__class__.__name__}({units}), {rows} rows: "
-                f"{ms['ragged'] / ms['full']:.2f}"
-            )
+    print(f"Time with lengths, resets or both over time without, {steps} steps")
+    for cell, (rows, units) in itertools.product((jb.Elman, jb.GRU, jb.LSTM), shapes):
+        model = jb.Network(cell(units), jb.Dense(1))
+        params, batch = problem(model, steps, rows)
+        lengths, resets = (
+            {"lengths": steps - jnp.arange(rows)},
+            {"resets": normal(3, rows, steps) > 2},
+        )
+        fields = {"none": {}, "lengths": lengths, "resets": resets, "both": lengths | resets}
+        ms = milliseconds(
+            {k: gradient(model, params, batch._replace(**v)) for k, v in fields.items()}
+        )
+        ratios = (f"{ms[name] / ms['none']:.2f}" for name in ("lengths", "resets", "both"))
+        print(f"  {cell.__name__}({units}), {rows} rows:", *ratios)
 
 
-def plain_forward(cell, params, inputs):
+def plain_forward(params, inputs):
     """A hand-written scan with no transposes in its body."""
     (weights,) = params
     W = jnp.concatenate([weights["W"], weights["U"]], 1).T
-    gates = peers.lstm_gates if isinstance(cell, jb.LSTM) else peers.elman_gates
 
     def step(state, u):
-        state = gates(jnp.concatenate([state[0], u], -1) @ W + weights["b"], state)
+        state = peers.lstm_gates(jnp.concatenate([state[0], u], -1) @ W + weights["b"], state)
         return state, state[0]
 
-    start = tuple(jax.tree.leaves(jb.Network(cell).initial_state(params, len(inputs))))
-    state, outputs = lax.scan(step, start, inputs.swapaxes(0, 1))
-    return outputs.swapaxes(0, 1), state
+    start = (jnp.zeros((inputs.shape[1], W.shape[1] // 4)),) * 2
+    return lax.scan(step, start, inputs)
 
 
 def forward_alone(shapes):
-    ratios = []
+    print("The forward pass of an LSTM, in times as fast as each peer")
+    speeds = collections.defaultdict(list)
     for steps, rows, units in shapes:
-        for cell in (jb.Elman(units), jb.LSTM(units)):
-            model = jb.Network(cell)
-            params, batch = problem(model, steps, rows)
-            ours = Compiled(model.apply, params, batch.inputs)
-            plain = Compiled(functools.partial(plain_forward, cell), params, batch.inputs)
-            ms = milliseconds({"ours": ours, "plain": plain})
-            ratios.append(ms["plain"] / ms["ours"])
-    print(
-        f"Forward pass: {geometric_mean(ratios):.2f} times as fast as a plain scan "
-        f"(least {min(ratios):.2f})"
-    )
+        model = jb.Network(jb.LSTM(units))
+        params, batch = problem(model, steps, rows)
+        time_major = batch.inputs.swapaxes(0, 1)
+        others = {"a plain scan": Compiled(plain_forward, params, time_major)}
+        if importlib.util.find_spec("torch"):
+            others["torch"] = peers.torch_forward("LSTM", params[0], time_major)
+        ms = milliseconds({"ours": Compiled(model.apply, params, batch.inputs), **others})
+        for name in others:
+            speeds[name].append(ms[name] / ms["ours"])
+        each = (f"{name} {own[-1]:.2f}" for name, own in speeds.items())
+        print(f"  {(steps, rows, units)}: {ms['ours']:.2f} ms,", ", ".join(each))
+    for name, own in speeds.items():
+        print(f"  Over {name}: {geometric_mean(own):.2f} (least {min(own):.2f})")
 
 
 def bfloat16(shapes):

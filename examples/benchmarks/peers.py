@@ -88,26 +88,39 @@ def flax_rnn(kind, params, inputs, targets):
     return run, lambda result: jnp.concatenate([result[1][k]["kernel"].T for k in kernels])
 
 
-def torch_rnn(kind, params, inputs, targets):
-    """oneDNN's fused LSTM on a CPU, and cuDNN when JAX is on a GPU."""
+def torch_model(kind, params, *arrays):
+    """oneDNN's fused LSTM on a CPU, and cuDNN when JAX is on a GPU.
+
+    It comes with a function that waits for the device, and with the arrays as tensors.
+    """
     import torch
 
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    size = targets.shape[-1]
-    model = getattr(torch.nn, "RNN" if kind == "Elman" else kind)(inputs.shape[-1], size)
+    size = params["W"].shape[1]
+    model = getattr(torch.nn, "RNN" if kind == "Elman" else kind)(params["U"].shape[1], size)
     hidden_bias = np.zeros_like(params["b"])
     hidden_bias[-size:] = params.get("b_hn", 0)
     given = params["U"], params["W"], params["b"], hidden_bias
     for parameter, value in zip(model.parameters(), given):
         parameter.data = torch.tensor(np.array(value))
-    model = model.to(device)
-    u, d = (torch.tensor(np.array(x), device=device) for x in (inputs, targets))
+    tensors = (torch.tensor(np.array(x), device=device) for x in arrays)
+    return model.to(device), getattr(torch, device).synchronize, *tensors
+
+
+def torch_rnn(kind, params, inputs, targets):
+    model, wait, u, d = torch_model(kind, params, inputs, targets)
 
     def run():
         model.zero_grad()
         mean_loss(model(u)[0], d).backward()
-        if device == "cuda":
-            torch.cuda.synchronize()
+        wait()
         return model.weight_hh_l0.grad
 
     return run, lambda gradient: gradient.cpu().numpy()
+
+
+def torch_forward(kind, params, inputs):
+    import torch
+
+    model, wait, u = torch_model(kind, params, inputs)
+    return torch.no_grad()(lambda: (model(u), wait()))

@@ -83,11 +83,10 @@ def normal(seed, *shape):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
 
 
-def product_rate():
-    """GFLOP/s in a large float32 matrix product."""
+def large_product():
+    """A large float32 matrix product, and its number of operations."""
     n = 2048 if jax.default_backend() == "cpu" else 8192
-    square = Compiled(jnp.matmul, normal(0, n, n), normal(1, n, n))
-    return 2e-6 * n**3 / milliseconds({"product": square})["product"]
+    return Compiled(jnp.matmul, normal(0, n, n), normal(1, n, n)), 2 * n**3
 
 
 def hardware():
