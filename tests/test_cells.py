@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +68,14 @@ def test_initial_weights():
     for W in np.split(np.array(params["W"]), 4):
         assert_close(W @ W.T, np.eye(5), 1e-5)
     assert params["b"].tolist() == [0] * 5 + [1] * 5 + [0] * 10
+
+
+def test_a_deep_stack_and_an_ensemble_are_initialised_one_matrix_at_a_time():
+    """Batched factorisations that run side by side can wait for each other's threads for ever."""
+    init = jax.vmap(lambda key: jb.Network(jb.LSTM(4), jb.GRU(4)).init(key, 1))
+    text = jax.jit(init).lower(jax.random.split(KEY, 5)).as_text()
+    operands = re.findall(r"custom_call @\w*geqrf.* : \(tensor<(\w+)>", text)
+    assert set(operands) == {"4x4xf32"}
 
 
 @pytest.mark.parametrize("leak", ["current", "rate"])

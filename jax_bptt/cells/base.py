@@ -66,8 +66,9 @@ class Cell(Layer):
         """`W`, orthogonal for each gate; `U`, with unit gain; and `b`, zero."""
         key_w, key_u = jax.random.split(key)
         rows = self.gates * self.size
+        squares = jax.random.normal(key_w, (self.gates, self.size, self.size))
         return {
-            "W": jax.random.orthogonal(key_w, self.size, (self.gates,)).reshape(rows, self.size),
+            "W": jax.vmap(_orthogonal)(squares).reshape(rows, self.size),
             "U": unit_gain(key_u, rows, input_size),
             "b": jnp.zeros(rows),
         }
@@ -143,3 +144,10 @@ def require_options(layer: Any) -> None:
             f"In {layer}, activation must be a function and bias True or False. "
             "A layer takes only its own size; that of its inputs goes to Network.init."
         )
+
+
+@jax.custom_batching.sequential_vmap
+def _orthogonal(square: Array) -> Array:
+    """One matrix at a time: on a CPU, two batched factorisations at once can deadlock jaxlib."""
+    Q, R = jnp.linalg.qr(square)
+    return Q * jnp.sign(jnp.diagonal(R))
