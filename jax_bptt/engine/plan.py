@@ -161,6 +161,11 @@ def even_block(steps: int, target: float) -> int:
     return min(divisors, key=lambda size: abs(math.log(size / target)), default=fallback)
 
 
+def scan_is_faster(rows: int, widest: int) -> bool:
+    """The kernel's vectors run along a row, so it gains nothing from rows of single numbers."""
+    return widest == 1 and rows >= 8
+
+
 def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: bool) -> int:
     """The steps in one call of the kernel.
 

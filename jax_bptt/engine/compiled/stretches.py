@@ -16,6 +16,7 @@ from jax_bptt.engine.compiled.native import Native, Translated
 from jax_bptt.engine.derivative import Passes, Solver, solve
 from jax_bptt.engine.graph import size_in_bytes
 from jax_bptt.engine.kernel.machine import Machine
+from jax_bptt.engine.kernel.nodes import Obstacle
 from jax_bptt.engine.plan import Options
 from jax_bptt.engine.recurrence import Arrays, Recurrence
 from jax_bptt.engine.tracing import Step
@@ -27,6 +28,9 @@ def solve_by_kernel(
     """The leaves of x(K), then those of y(1..K), or else an `Obstacle`."""
     whole, w = Recurrence.of(step, len(x0), options), list(step.fixed.values())
     translated = Translated(divide(whole), machine)
+    widest = max((node.width for node in translated.forward.nodes()), default=1)
+    if options.kernel == "auto" and plan.scan_is_faster(translated.forward.rows, widest):
+        raise Obstacle("a scan is faster")
     state_bytes, outer_bytes = size_in_bytes(whole.state), translated.division.outer_bytes
     size = plan.stretch(options, state_bytes, outer_bytes, for_gradient)
     if size >= options.steps:

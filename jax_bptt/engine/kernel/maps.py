@@ -27,15 +27,11 @@ def emit_map(frame: Frame, work: Map, ahead: int = 0) -> None:
 
 
 class _Row:
-    """One row of a map. A node that is one number fills all lanes of its vector."""
+    """One row of a map. A node that is one number has a vector of one lane."""
 
     def __init__(self, frame: Frame, work: Map, row: Index, ahead: int) -> None:
         self.frame, self.work, self.row, self.ahead = frame, work, row, ahead
-        self.lanes = frame.sharing.machine.lanes
-        panels = frame.sharing.panels(work.width)
-        even = frame.sharing.team == 1 or (not panels.larger and panels.small % 2 == 0)
-        if even and work.width % (2 * self.lanes) == 0:
-            self.lanes *= 2  # Two vectors side by side hide each other's latency.
+        self.lanes = min(frame.sharing.machine.lanes, 1 << (work.width - 1).bit_length())
         roots = [*(node for node, _ in work.stores), *(node.args[0] for node, _ in work.reductions)]
         self.nodes = ancestors(roots, lambda node: () if node in work.loads else node.args)
         self.values: dict[Node, Value] = {}
@@ -70,10 +66,14 @@ class _Row:
             if node in self.work.loads:
                 value = self._load(node, self.work.loads[node], column, mask)
             elif node.op == "constant":
-                value = self.frame.b.constant(float(node.detail), ELEMENTS[node.dtype], self.lanes)
+                value = self.frame.b.constant(float(node.detail), ELEMENTS[node.dtype], 1)
             else:
-                value = elementary.apply(node, [self.values[a] for a in node.args])
+                value = elementary.apply(node, [self._operand(a, node) for a in node.args])
             self.values[node] = value
+
+    def _operand(self, node: Node, of: Node) -> Value:
+        value = self.values[node]
+        return value.shuffled([0] * self.lanes) if node.width < of.width else value
 
     def _address(self, node: Node, place: Place, column: Index) -> Pointer:
         memory = place.memory
@@ -84,14 +84,13 @@ class _Row:
             later = self.frame.at(
                 place._replace(shift=place.shift + self.ahead), node.dtype, self.row
             )
-            for lane in range(0, self.lanes, 16):
-                (later + column + lane).prefetch()
+            (later + column).prefetch()
         return self.frame.at(place, node.dtype, self.row) + column
 
     def _load(self, node: Node, place: Place, column: Index, mask: Value | None) -> Value:
         address = self._address(node, place, column)
         if node.width == 1:
-            value = address.load().splat(self.lanes)
+            value = address.load(1)
         else:
             value = address.load(self.lanes, None if isinstance(place.memory, Buffer) else mask)
         return value.differs(0) if node.dtype == "bool" else value

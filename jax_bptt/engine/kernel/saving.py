@@ -10,6 +10,7 @@ from jax_bptt.engine.kernel.nodes import Node
 # The second loop may compare one of these with its operands. A product that is computed
 # again can differ in its last bit, so these are computed again too.
 _COMPARED = frozenset({"max", "min", "clamp", "select_n"})
+_CHEAP_INNER = 32  # Such a product, for a whole block, takes about as long as saving it.
 
 
 def states(carries: Sequence[Carry]) -> list[Saved]:
@@ -47,7 +48,10 @@ def values(first: Loop, second: Loop) -> list[Saved]:
             node = reader
         return node
 
-    products = [node for node in nodes if node in computed and cycles.is_product(node)]
+    def is_cheap(node: Node) -> bool:
+        return not cycles.is_on_cycle(node) and sum(a.width for a in node.base.args) <= _CHEAP_INNER
+
+    products = [n for n in nodes if n in computed and cycles.is_product(n) and not is_cheap(n)]
     products.sort(key=lambda node: (not cycles.is_on_cycle(node), node.width))
     return [
         Saved(f"saved {i}", node) for i, node in enumerate(dict.fromkeys(map(last_of, products)))
