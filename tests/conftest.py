@@ -24,6 +24,12 @@ def full_precision():
         yield
 
 
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    """The kernel takes some memory for each core, and the limits in these tests are for two."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -96,7 +96,8 @@ class _Step:
         makers += [self.product, self.unary, self.select, self.noise]
         for _ in range(self.random.integers(2, 12)):
             self.values.append(self.pick(makers)(self.recent()))
-        following = [jnp.tanh(self.of_width(x.shape[-1], self.recent())) for x in state]
+        bounded = self.pick([jnp.tanh, jnp.tanh, lambda x: jnp.minimum(jnp.maximum(x / 2, -1), 1)])
+        following = [bounded(self.of_width(x.shape[-1], self.recent())) for x in state]
         if self.random.random() < 0.3:
             following = [jnp.where(inputs["flag"], a, b) for a, b in zip(following, state)]
         if len(state) > 1 and self.random.random() < 0.3:

@@ -81,7 +81,8 @@ def test_the_same_bits_on_every_run_and_from_every_thread(rows, units):
             assert_equal(result, first)
 
 
-def test_a_process_on_one_core_uses_one_thread():
+def test_a_process_on_one_core_uses_one_thread(monkeypatch):
+    monkeypatch.undo()
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
     try:

@@ -4,8 +4,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from helpers import KEY, assert_close, normal, temporary_bytes
+from helpers import KEY, assert_close, assert_near, normal, temporary_bytes
 from jax import lax
 
 import jax_bptt as jb
@@ -326,3 +327,27 @@ def test_a_mixed_derivative_through_results_that_one_weight_does_not_move():
         return jax.jacrev(lambda a: jax.value_and_grad(loss, 1)(scan, 0.5, a))(0.7)
 
     assert_close(mixed(jb.scan), mixed(lax.scan))
+
+
+@pytest.mark.parametrize("kernel", ["auto", False])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda z: jnp.maximum(z[:, :200], 0),
+        lambda z: jnp.clip(z[:, :200], -1, 1),
+        lambda z: z.reshape(3, 2, 200).max(1),
+    ],
+    ids=["maximum", "clip", "maxout"],
+)
+def test_a_maximum_finds_its_operand_when_the_product_is_computed_again(activation, kernel):
+    """In float32, one step's product and a whole block's differ in their last bits."""
+    W, inputs = np.float32(normal(0, 200, 400) / 20), np.float32(normal(1, 100, 3, 400))
+
+    def loss(W, scan):
+        def step(x, u):
+            return (activation(x @ W + u),) * 2
+
+        return jnp.sum(scan(step, inputs[0, :, :200], inputs)[1] ** 2)
+
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)
+    assert_near(gradient(W, functools.partial(jb.scan, kernel=kernel)), gradient(W, lax.scan))

@@ -18,7 +18,16 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_bptt.engine.blocks import Series, room, zeros
 from jax_bptt.engine.forward import Planned, Saved
-from jax_bptt.engine.graph import Graph, Values, aval, evaluate, variables
+from jax_bptt.engine.graph import (
+    COMPARISONS,
+    Graph,
+    Values,
+    aval,
+    evaluate,
+    is_continuous,
+    variables,
+    walk,
+)
 from jax_bptt.engine.products import multiply
 from jax_bptt.engine.recurrence import Arrays
 from jax_bptt.engine.sweep import Sweep
@@ -62,7 +71,9 @@ def backward(
     saved_out, operands_out, (dx_out, du_out, dz_out) = outputs
     wanted, tree = jax.tree.flatten((operands_out, dz_out, du_out))
     known = [*saved_out, *state_in, *inputs_in, *dy_in]
-    sweep = Sweep(step.graph, step.fixed, known, dx_in, dx_out, wanted, plan.ahead_backward)
+    again = _compared(step).intersection(saved_out[:n]).difference(state_in, inputs_in)
+    read = [v for v in known if v not in again]
+    sweep = Sweep(step.graph, step.fixed, read, dx_in, dx_out, wanted, plan.ahead_backward)
 
     def block(steps: int, first: Any, carry: Any) -> Any:
         dx, scratch, dw, du = carry
@@ -79,7 +90,7 @@ def backward(
         if plan.narrow:
             series = [Series(x.block(steps)) for x in series[: len(known)]]
         records = {v: Series(x) for v, x in zip(sweep.kept, scratch)}
-        given = dict(zip(known, series))
+        given = {v: x for v, x in zip(known, series) if v not in again}
         dx, filled, results = sweep.run(dx, given, records, steps, True, options.unroll)
 
         operands, dz, du_here = jax.tree.unflatten(tree, results)
@@ -97,6 +108,18 @@ def backward(
     state = [recurrence.state[i] for i in leaves]
     gradient = dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx, *du]))
     return [gradient[v] if v in gradient else zeros(v) for v in by]
+
+
+def _compared(step: Step) -> set[Var]:
+    """All that leads to a comparison of two changing floats, which must be computed again."""
+    changing = step.graph.reached(step.inputs)
+
+    def compares(eqn: JaxprEqn) -> bool:
+        floats = [v for v in variables(eqn.invars) if v in changing and is_continuous(v)]
+        return len(floats) > 1 and any(e.primitive.name in COMPARISONS for e in walk([eqn]))
+
+    operands = [a for eqn in filter(compares, step.graph.eqns) for a in eqn.invars]
+    return {v for eqn in step.graph.needs(operands) for v in eqn.outvars}
 
 
 def _find_taps(recurrence: Planned, by_weights: Sequence[Var], active: set[Var]) -> _Taps:

@@ -85,9 +85,9 @@ def _solve_jvp(solver: Solver, primals: Any, tangents: Any) -> Any:
 
     def adjoint(point: Arrays, cotangents: list[Any]) -> Arrays:
         """Solve from the left, backward in time."""
-        given, saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
+        (w, x0, u), saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
         seeds = {i: c for i, c in zip(smooth, cotangents) if c is not None}
-        gradient = passes.backward(*given, saved, lax.stop_gradient(seeds))
+        gradient = passes.backward(w, x0, u, saved, lax.stop_gradient(seeds))
         has_seed = [i in seeds for i in smooth]
 
         def plain_gradient(*given: Any) -> Arrays:

@@ -15,6 +15,10 @@ from jax_bptt.engine.products import in_bfloat16, multiply
 Atom = Var | Literal
 Values = Mapping[Var, Any]
 
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+"""The derivative of a maximum compares its result with its operands. A product that is computed
+again can differ in its last bit, so a saved result must not be compared with one."""
+
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """The distinct variables among `atoms`, in order."""

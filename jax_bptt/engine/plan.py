@@ -187,9 +187,9 @@ def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: 
 def saved_width(states: int, lines: int, options: Options) -> float:
     """How many floats the kernel may save for each row and step, besides `states` of them.
 
-    `lines` is the number of rows times the number of steps.
+    `lines` is the number of rows times the number of steps. Where outputs and their
+    cotangents take memory too, it saves less, and the adjoint repeats more products.
     """
-    room = _CPU.checkpoint_bytes / (4 * lines) - states
-    return min(
-        room, (3 if options.total else 1.5) * states + _CPU.cheap_bytes / 8 / lines * options.total
-    )
+    fitting = _CPU.checkpoint_bytes / (4 * lines) - states
+    small = _CPU.cheap_bytes / 2 / (4 * lines)
+    return min(fitting, 3 * states + small if options.total else 1.5 * states)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ def divide(whole: Recurrence) -> Division:
 
 def _possible_rows(whole: Recurrence) -> list[int]:
     leaves = [*whole.state] or [*whole.inputs, *whole.outputs]
-    shape = max(leaves, key=lambda v: size_in_bytes([v])).aval.shape if leaves else ()  # type: ignore
+    shape = aval(max(leaves, key=lambda v: size_in_bytes([v]))).shape if leaves else ()
     rows = max([1, *shape[:1]])
     if whole.options.axis:
         return [rows]
@@ -117,8 +118,6 @@ def _divide(whole: Recurrence, rows: int) -> Division:
     results = [*whole.next_state, *axes]
     read = graph.reads(results, given)
     weights, inputs = ([v for v in read if (v in whole.weights) == side] for side in (True, False))
-    if missing := [v for v in [*read, *whole.next_state] if v not in known]:
-        Translator(rows).read("", missing[0], options.axis)
     inner = dataclasses.replace(
         whole,
         graph=Graph(graph.needs(results, given)),
@@ -140,7 +139,8 @@ def _invariant(whole: Recurrence) -> set[Var]:
 
 def _translate(whole: Recurrence, translator: Translator) -> tuple[Known, set[Var], set[Var]]:
     """What the kernel can compute or read, what must be made ahead, and what must come after."""
-    graph, known = whole.graph, {v: translator.state(str(id(v)), v) for v in whole.state}
+    graph, names = whole.graph, map(str, itertools.count())
+    known: Known = {v: translator.state(next(names), v) for v in whole.state}
     chained = graph.reached(whole.state)
     in_recurrence = {v for eqn in graph.needs(whole.next_state) for v in eqn.outvars}
     ahead, after = set[Var](), set[Var]()
@@ -148,7 +148,7 @@ def _translate(whole: Recurrence, translator: Translator) -> tuple[Known, set[Va
     def read(some: Sequence[Var], axis: int | None) -> None:
         for v in some:
             with contextlib.suppress(Obstacle):
-                known[v] = translator.read(str(id(v)), v, axis)
+                known[v] = translator.read(next(names), v, axis)
 
     def shrinks_noise(eqn: JaxprEqn) -> bool:
         """It goes with what it reads, and so a mask is handed over in place of random bits."""

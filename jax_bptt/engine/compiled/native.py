@@ -123,18 +123,14 @@ class Native(Solver):
         moved = self.recurrence.moved_by(by)
         smooth = [i for i, v in enumerate(self.recurrence.results) if v in moved]
         saves = self._worth_saving(self._translated.adjoint(by, smooth))
-        return Passes(
-            *(
-                functools.partial(f, saves)
-                for f in (self._forward, functools.partial(self._backward, by))
-            )
-        )
+        backward = functools.partial(self._backward, by, saves)
+        return Passes(functools.partial(self._forward, saves), backward)
 
     def _worth_saving(self, adjoint: _Adjoint) -> list[Saved]:
         """The states, and as many products as fit."""
         translated, forward = self._translated, self._translated.forward
         read = [translated.arguments[self.recurrence.state[i]].pieces for i in adjoint.reads]
-        saves = saving.states([carry for carry in forward.carries if [carry.state] in read])
+        saves = saving.states([c for c in forward.carries if [c.state] in read], adjoint.loop)
         states = sum(saved.node.width for saved in saves)
         values = saving.values(forward, dataclasses.replace(adjoint.loop, given=saves))
         room = plan.saved_width(states, self._steps * forward.rows, self.recurrence.options)
@@ -153,7 +149,7 @@ class Native(Solver):
         )
         shapes = [(saved_words(saved, machine, loop.rows, self._steps),) for saved in saves]
         types = [*map(self._type, self.recurrence.results, self._axes)]
-        types += [jax.core.ShapedArray(shape, jnp.float32) for shape in shapes]
+        types += [jax.typeof(jax.ShapeDtypeStruct(shape, jnp.float32)) for shape in shapes]
         results = [*translated.results, *(lambda arrays, _, s=s: arrays[s.name] for s in saves)]
 
         def portable(*arguments: Array) -> Arrays:

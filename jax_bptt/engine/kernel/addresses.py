@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from jax_bptt.engine.kernel.builder import BYTE, FLOAT, INT, Builder, Index, Pointer
 from jax_bptt.engine.kernel.nodes import Array
-from jax_bptt.engine.kernel.operations import SCRATCH, Buffer, Place
+from jax_bptt.engine.kernel.operations import BLOCKS, STEPS, Buffer, Place
 from jax_bptt.engine.kernel.sharing import Cuts, Sharing
 
 
@@ -16,7 +16,8 @@ class Frame:
     Attributes:
         b: the builder.
         sharing: how the work is cut up.
-        arrays: the operands and results by name. The scratch is the group's, after its totals.
+        longest: the most steps in a block.
+        arrays: the operands and results by name, and the parts of the group's scratch.
         steps: the length of the whole loop.
         group: the group that runs it.
         member: the member of the team that runs it.
@@ -29,6 +30,7 @@ class Frame:
 
     b: Builder
     sharing: Sharing
+    longest: int
     arrays: Mapping[str, Pointer]
     steps: Index
     group: Index = 0
@@ -48,12 +50,13 @@ class Frame:
         start = self.arrays[memory.name].to(FLOAT if dtype == "float32" else INT)
         if isinstance(memory, Buffer):
             line = self._first_line(memory, step) + row
-            return start + (memory.offset + place.column) + line * memory.stride
+            offset = memory.offset * (self.longest if memory.name == BLOCKS else 1)
+            return start + (offset + place.column) + line * memory.stride
         start = start.to(BYTE) if dtype == "bool" else start
         return start + place.column + self._line(memory, step, row) * memory.width
 
     def _first_line(self, buffer: Buffer, step: Index) -> Index:
-        if buffer.name == SCRATCH:
+        if buffer.name in (STEPS, BLOCKS):
             slot = {"step": 0, "two steps": step & 1, "block": step - self.block}[buffer.span]
             return slot * self.rows
         return self.first_row * (self.steps + (buffer.span == "all states")) + step * self.rows

@@ -34,7 +34,7 @@ def call(loop: Loop, sharing: Sharing, steps: int, arrays: Mapping[str, Any]) ->
     signature = ffi.Signature(operands, [*results], large, sharing.parts, _WORK_FOR_HELP // work)
 
     def body(b: Builder, pointers: dict[str, Pointer], steps: Value, team: Team) -> None:
-        Emitter(loop, plan, team).emit(Frame(b, sharing, pointers, steps))
+        Emitter(loop, plan, team).emit(Frame(b, sharing, plan.sizes.block, pointers, steps))
 
     target = jax.ffi.ffi_call(ffi.register(signature, body, sharing.machine), [*results.values()])
     return dict(zip(results, target(np.int32(steps), *(arrays[name] for name in operands))))
@@ -59,7 +59,7 @@ def _results(loop: Loop, sharing: Sharing, plan: Schedule, steps: int) -> dict[s
         *((array, (height,)) for array, height, _ in loop.outers),
     ]
     words = {saved.name: saved_words(saved, machine, rows, steps) for saved in loop.saves}
-    words |= {SCRATCH: sharing.groups * plan.scratch, PACKED: plan.packed}
+    words |= {SCRATCH: sharing.groups * plan.sizes.scratch, PACKED: plan.sizes.packed}
     return {
         **{a.name: jax.ShapeDtypeStruct((*shape, a.width), a.dtype) for a, shape in shaped},
         **{name: jax.ShapeDtypeStruct((count,), np.float32) for name, count in words.items()},

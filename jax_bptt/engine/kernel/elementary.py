@@ -186,7 +186,7 @@ def _min(a: Value, b: Value) -> Value:
     return a.intrinsic("minimum" if a.is_float else "smin", b)
 
 
-RULES: dict[str, Callable[..., Value]] = {
+RULES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     # LLVM leaves the last three to the C library, one lane at a time.

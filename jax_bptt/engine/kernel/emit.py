@@ -7,7 +7,10 @@ from jax_bptt.engine.kernel.addresses import Frame, portion, size_of, start_of
 from jax_bptt.engine.kernel.builder import Index
 from jax_bptt.engine.kernel.loop import Loop
 from jax_bptt.engine.kernel.operations import (
+    BLOCKS,
     SCRATCH,
+    STEPS,
+    TOTALS,
     Map,
     Operation,
     OuterSum,
@@ -15,7 +18,6 @@ from jax_bptt.engine.kernel.operations import (
     Product,
     Schedule,
 )
-from jax_bptt.engine.kernel.products import TOTALS
 from jax_bptt.engine.kernel.threads import Team
 
 
@@ -35,7 +37,7 @@ class Emitter:
             if isinstance(work, OuterSum):
                 with self.team.phase() as part:
                     scratch = frame.arrays[SCRATCH]
-                    packing.emit_unpack(frame, part, work, scratch, self.schedule.scratch)
+                    packing.emit_unpack(frame, part, work, scratch, self.schedule.sizes.scratch)
 
     def _prepare(self, frame: Frame, part: Index) -> None:
         sharing = frame.sharing
@@ -48,13 +50,14 @@ class Emitter:
             first, stop = portion(size, part, sharing.parts)
             (frame.arrays[array.name] + first).clear(stop - first)
         group, member = (0, part) if sharing.team > 1 else (part, 0)
-        first, stop = portion(self.schedule.totals, member, sharing.team)
-        (frame.arrays[SCRATCH] + group * self.schedule.scratch + first).clear(stop - first)
+        first, stop = portion(self.schedule.sizes.totals, member, sharing.team)
+        (frame.arrays[SCRATCH] + group * self.schedule.sizes.scratch + first).clear(stop - first)
 
     def _group(self, frame: Frame, group: Index) -> None:
-        b, chunks, schedule = frame.b, frame.sharing.chunks, self.schedule
-        totals = frame.arrays[SCRATCH] + group * schedule.scratch
-        arrays = {**frame.arrays, TOTALS: totals, SCRATCH: totals + schedule.totals}
+        b, chunks, sizes = frame.b, frame.sharing.chunks, self.schedule.sizes
+        scratch = frame.arrays[SCRATCH] + group * sizes.scratch
+        parts = {TOTALS: 0, STEPS: sizes.totals, BLOCKS: sizes.before_blocks}
+        arrays = {**frame.arrays, **{name: scratch + start for name, start in parts.items()}}
         with b.loop(*portion(chunks.count, group, frame.sharing.groups)) as chunk:
             rows = {"first_row": start_of(b, chunks, chunk), "rows": size_of(b, chunks, chunk)}
             self._chunk(frame.but(arrays=arrays, group=group, **rows))
@@ -63,8 +66,8 @@ class Emitter:
         b, schedule, steps = frame.b, self.schedule, frame.steps
         first, last = (steps - 1, -1) if self.loop.reverse else (0, steps)
         self._phase(frame.but(step=first), schedule.start)
-        with b.loop(0, steps, schedule.block) as done:
-            count = b.index(b.least(steps - done, schedule.block))
+        with b.loop(0, steps, frame.longest) as done:
+            count = b.index(b.least(steps - done, frame.longest))
             block = steps - done - count if self.loop.reverse else done
             for is_loop, operations in schedule.stages:
                 if is_loop:
@@ -93,7 +96,7 @@ class Emitter:
             if isinstance(work, Map):
                 maps.emit_map(frame, work, -1 if self.loop.reverse else 1)
             elif isinstance(work, Product):
-                products.emit_product(frame, work, self.schedule.block)
+                products.emit_product(frame, work)
             elif isinstance(work, OuterSum):
                 products.emit_outer_sum(frame, work)
             else:

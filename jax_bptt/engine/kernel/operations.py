@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from jax_bptt.engine.kernel.nodes import Array, Node, Window
 
 SCRATCH, PACKED = "scratch", "packed"
+TOTALS, STEPS, BLOCKS = "totals", "steps", "blocks"  # The parts of a group's scratch.
 Span = Literal["step", "two steps", "block", "all steps", "all states"]
 
 
@@ -100,23 +101,31 @@ class Stage(NamedTuple):
     operations: Sequence[Operation]
 
 
-class Schedule(NamedTuple):
-    """A chunk does `start`, then the `stages` for each block of steps, then `finish`.
+class Sizes(NamedTuple):
+    """How much memory a schedule takes, in words.
 
     Attributes:
         block: the most steps in a block.
-        totals: the words at the start of a group's scratch, which are zero at first.
-        scratch: the words of scratch for each group.
-        packed: the words of packed weights.
+        totals: the start of a group's scratch, which is zero at first.
+        before_blocks: all of its scratch before the buffers of a block.
+        scratch: all of its scratch.
+        packed: the packed weights.
     """
+
+    block: int
+    totals: int
+    before_blocks: int
+    scratch: int
+    packed: int
+
+
+class Schedule(NamedTuple):
+    """A chunk does `start`, then the `stages` for each block of steps, then `finish`."""
 
     start: Sequence[Map]
     stages: Sequence[Stage]
     finish: Sequence[Map]
-    block: int
-    totals: int
-    scratch: int
-    packed: int
+    sizes: Sizes
 
     @property
     def operations(self) -> list[Operation]:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from jax_bptt.engine.kernel.addresses import Frame, start_of
 from jax_bptt.engine.kernel.builder import FLOAT, Builder, Index, Pointer, Value
-from jax_bptt.engine.kernel.operations import PACKED, Buffer, OuterSum, Place, Product
+from jax_bptt.engine.kernel.operations import PACKED, TOTALS, Buffer, OuterSum, Place, Product
 from jax_bptt.engine.kernel.sharing import Cuts, Sharing
 
-TOTALS = "totals"
 _CACHED_WORDS = 96 * 1024  # A panel and the left operand stay in the second cache up to here.
 _CHAINS = 8  # So many independent sums keep the multipliers busy.
 
@@ -54,13 +53,15 @@ def each_panel(
                     yield column, vectors
 
 
-def emit_product(frame: Frame, work: Product, block: int) -> None:
+def emit_product(frame: Frame, work: Product) -> None:
     """In a loop, every other step takes the panels in reverse, and so finds the first cached."""
     b, sharing, lanes = frame.b, frame.sharing, frame.sharing.machine.lanes
     in_loop, start = isinstance(frame.count, int), work.start
     flip = (b.index(frame.step) & 1).equals(1) if in_loop else None
     own = frame.own(sharing.panels(work.width).count)
-    for portion in _portions(work, sharing, sharing.chunks.large * (1 if in_loop else block)):
+    for portion in _portions(
+        work, sharing, sharing.chunks.large * (1 if in_loop else frame.longest)
+    ):
         for column, vectors in each_panel(b, sharing, work.width, own, flip):
             operands, lefts, rights = [], [], []
             for i, first, length in portion:

@@ -3,21 +3,21 @@
 import collections
 from collections.abc import Sequence
 
+from jax_bptt.engine.graph import COMPARISONS
 from jax_bptt.engine.kernel.cycles import Cycles
 from jax_bptt.engine.kernel.loop import Carry, Loop, Saved
 from jax_bptt.engine.kernel.nodes import Node
 
-# The second loop may compare one of these with its operands. A product that is computed
-# again can differ in its last bit, so these are computed again too.
-_COMPARED = frozenset({"max", "min", "clamp", "select_n"})
 _CHEAP_INNER = 32  # Such a product, for a whole block, takes about as long as saving it.
 
 
-def states(carries: Sequence[Carry]) -> list[Saved]:
+def states(carries: Sequence[Carry], second: Loop) -> list[Saved]:
+    compared = _compared(second)
+
     def following(carry: Carry) -> Node | None:
         node, *others = carry.next
         is_computed = node.is_elementwise and node.op not in ("constant", "spread")
-        return node if is_computed and not others and node.op not in _COMPARED else None
+        return node if is_computed and not others and node not in compared else None
 
     return [Saved(f"saved {c.state.detail}", c.state, following(c)) for c in carries]
 
@@ -29,7 +29,7 @@ def values(first: Loop, second: Loop) -> list[Saved]:
     Those on a cycle come first, and then the narrow ones.
     """
     cycles, nodes, parents = Cycles(first), second.nodes(), second.parents()
-    computed = set(cycles.nodes) - second.loaded
+    computed, compared = set(cycles.nodes) - second.loaded, _compared(second)
     readers = collections.defaultdict(set)
     for node in nodes:
         for parent in parents(node):
@@ -43,7 +43,7 @@ def values(first: Loop, second: Loop) -> list[Saved]:
                 node.width,
                 node.dtype,
             )
-            if reader not in computed or not alike or reader.op in _COMPARED:
+            if reader not in computed or not alike or reader in compared:
                 break
             node = reader
         return node
@@ -56,3 +56,9 @@ def values(first: Loop, second: Loop) -> list[Saved]:
     return [
         Saved(f"saved {i}", node) for i, node in enumerate(dict.fromkeys(map(last_of, products)))
     ]
+
+
+def _compared(loop: Loop) -> set[Node]:
+    """What it compares with anything but a constant, and so must compute again."""
+    pairs = (node.args for node in loop.nodes() if node.op in COMPARISONS)
+    return {x for pair in pairs if all(a.op != "constant" for a in pair) for x in pair}

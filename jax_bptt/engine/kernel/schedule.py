@@ -55,7 +55,7 @@ class _Scheduler:
     def __init__(self, loop: Loop, sharing: Sharing) -> None:
         self.loop, self.sharing, self.cycles = loop, sharing, Cycles(loop)
         self.ready, self.loaded = self.cycles.times(), loop.loaded
-        self.memory = Memory(loop, sharing)
+        self.memory = Memory(sharing)
         self.stores: dict[tuple[Time, Node], list[Place]] = collections.defaultdict(list)
         self.readers: dict[Node, set[int]] = collections.defaultdict(set)
         self.homes: dict[Node, Place] = {}
@@ -77,7 +77,7 @@ class _Scheduler:
         stages = [Stage(i % 2 == 1, [operation for _, operation in own]) for i, own in by_stage]
         start = [copy for carry in self.loop.carries for copy in self._start(carry)]
         finish = [self._finish(carry) for carry in self.loop.carries]
-        return Schedule(start, stages, finish, self.memory.block, *self.memory.sizes())
+        return Schedule(start, stages, finish, self.memory.sizes())
 
     def _product_columns(self) -> Iterator[_Columns]:
         """A team computes each gate on its own, so that a core uses just what it computed."""

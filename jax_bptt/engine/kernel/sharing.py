@@ -4,6 +4,7 @@ The cuts depend on the loop and on the number of cores, and never on which threa
 what. So the sums are taken in one order, and every run gives the same bits.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 from jax_bptt.engine.kernel.cycles import Cycles
@@ -12,15 +13,15 @@ from jax_bptt.engine.kernel.machine import Machine
 from jax_bptt.engine.kernel.nodes import Node
 
 _CHUNK_ROWS = 64  # More rows at once gain nothing, and push the weights out of the cache.
-_GROUP_ROWS = 2
-_TALL = 8  # From this many rows on a core, a product does not wait for its weights.
+_LARGE_WEIGHTS = 400_000  # So many do not stay in one core's cache.
+_GROUP_ROWS, _ROWS_FOR_LARGE_WEIGHTS = 2, 8  # The least that repay a core's pass over the weights.
 _TEAM_WORK = 12_000  # The multiply-adds of one step that repay a core's wait for the others.
 _LARGEST_TEAM = 8
-_LARGE_WEIGHTS = 400_000  # So many do not fit in one core's cache.
-_COPIED_WEIGHTS = 2**26  # Each group sums a gradient of its own. All of them stay within this.
+_COPIED_WEIGHTS = 2**25  # Each group sums a gradient of its own. More than two stay within this.
 
 
-class Cuts(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Cuts:
     """`total` things in `count` nearly equal parts, the larger ones first."""
 
     total: int
@@ -73,13 +74,12 @@ def share(loop: Loop, machine: Machine) -> Sharing:
     products = {node.base for node in cycles.nodes if cycles.is_product(node)}
     weights = sum(map(multiply_adds, products))
     in_loops = [multiply_adds(p) for p in products if cycles.is_on_cycle(p)]
-    groups = min(machine.threads, rows // _GROUP_ROWS, _COPIED_WEIGHTS // (weights + 1))
+    least = _ROWS_FOR_LARGE_WEIGHTS if max(in_loops, default=0) >= _LARGE_WEIGHTS else _GROUP_ROWS
+    groups = max(1, min(machine.threads, rows // least, max(2, _COPIED_WEIGHTS // (weights + 1))))
     work = rows * sum(in_loops) // max(len(in_loops), 1)
     team = min(machine.threads, _LARGEST_TEAM, work // _TEAM_WORK)
-    large = max(in_loops, default=0) >= _LARGE_WEIGHTS
-    if team > 1 and (groups < team or (large and rows < _TALL * team)):
+    if team > groups:
         return Sharing(machine, Cuts(rows, -(-rows // _CHUNK_ROWS)), 1, team)
-    groups = max(groups, 1)
     return Sharing(machine, Cuts(rows, groups * -(-rows // (groups * _CHUNK_ROWS))), groups, 1)
 
 

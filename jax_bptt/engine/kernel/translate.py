@@ -60,9 +60,9 @@ class Translator:
         return [self._look_up(known, atom) for atom in wanted]
 
     def equation(self, eqn: JaxprEqn, known: Known) -> list[Any]:
-        name, operands = eqn.primitive.name, [self._look_up(known, a) for a in eqn.invars]
         for atom in [*eqn.invars, *eqn.outvars]:
             _dtype(atom)
+        name, operands = eqn.primitive.name, [self._look_up(known, a) for a in eqn.invars]
         if is_sharded(eqn):
             raise Obstacle("the step's arrays are sharded in their types")
         if name in IDENTITIES:
