@@ -1,6 +1,6 @@
 """Predict the next chord of Bach's chorales.
 
-    python examples/jsb_chorales.py jsb_chorales.json [--cell Elman]
+    python examples/jsb_chorales.py jsb_chorales.json [--cell Elman] [--kernel True]
 
 The data are from Boulanger-Lewandowski, Bengio and Vincent (2012), as the JSON file
 of the repository czhuang/JSB-Chorales-dataset. The score is the negative
@@ -21,6 +21,7 @@ import jax_bptt as jb
 KEYS, LOWEST_NOTE = 88, 21
 UNITS, BATCH_SIZE, RATE, DECAY, UPDATES = 200, 8, 5e-3, 0.2, 1200
 LOSS = jb.losses.binary_cross_entropy
+KERNELS = {"auto": "auto", "True": True, "False": False}
 
 
 def read(path):
@@ -59,6 +60,7 @@ def main():
     parser = common.parser(__doc__, "jsb_chorales.png")
     parser.add_argument("data", help="the JSON file")
     parser.add_argument("--cell", choices=["Elman", "GRU", "LSTM"], default="GRU")
+    parser.add_argument("--kernel", choices=KERNELS, default="auto", help="as in jb.BPTT")
     args = parser.parse_args()
     train, valid, test = read(args.data)
 
@@ -74,6 +76,7 @@ def main():
         batch_size=BATCH_SIZE,
         validation=valid,
         params=params,
+        method=jb.BPTT(kernel=KERNELS[args.kernel]),
     )
     print(f"Validation {run.history.validation_loss.min():.3f} at update {run.step}")
     score = jb.evaluate(model, run.params, test, LOSS)

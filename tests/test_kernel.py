@@ -25,6 +25,7 @@ from jax import lax
 
 import jax_bptt as jb
 
+ROOT = Path(__file__).parents[1]
 KERNEL, SCANS = jb.BPTT(kernel=True), jb.BPTT(kernel=False)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -35,7 +36,7 @@ def host():
 
 
 def documented_cells():
-    pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    pages = sorted(ROOT.glob("docs/*.md"))
     names = {"jb": jb, "jax": jax, "jnp": jnp, "dataclasses": dataclasses}
     for block in (block for page in pages for block in code_blocks(page)):
         for node in ast.parse(block).body:
@@ -297,6 +298,12 @@ def test_empty_and_scalar_arrays(shape):
         return jax.value_and_grad(loss, (0, 1))(0.5, jnp.ones(shape))
 
     assert_near(gradient(compiled_scan), gradient(lax.scan))
+
+
+@pytest.mark.slow
+def test_the_jsb_example_trains_with_the_kernel(data, tmp_path):
+    arguments = data / "jsb_chorales.json", "--kernel", "True", "--brief"
+    assert "Test" in run_python(ROOT / "examples" / "jsb_chorales.py", *arguments, cwd=tmp_path)
 
 
 @pytest.mark.slow

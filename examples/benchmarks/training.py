@@ -8,6 +8,7 @@ the updates that they need differ by chance; the time per update is given too.
 """
 
 import argparse
+import multiprocessing
 import sys
 import time
 from pathlib import Path
@@ -49,18 +50,21 @@ def until_score(update, validate, data, most):
     return step, validate()
 
 
+def fit(params, train, valid, steps):
+    options = {"validation": valid, "validate_every": EVERY, "params": params}
+    optimizer = jsb.adamw(UPDATES)
+    return jb.fit(MODEL, train, optimizer, steps, None, jsb.LOSS, BATCH_SIZE, **options).history
+
+
 def ours(params, train, valid, most):
-    """`fit` does not stop at a score, so a first run finds the updates that the timed one takes."""
+    """`fit` does not stop at a score, so a first run finds the updates that the timed one takes.
 
-    def fit(steps):
-        options = {"validation": valid, "validate_every": EVERY, "params": params}
-        optimizer = jsb.adamw(UPDATES)
-        return jb.fit(MODEL, train, optimizer, steps, None, jsb.LOSS, BATCH_SIZE, **options).history
-
-    history = fit(most)
+    That run has a process of its own, so that it compiles nothing for the timed one.
+    """
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        history = pool.apply(fit, (params, train, valid, most))
     steps = int(min(history.validation_step[history.validation_loss <= SCORE], default=most))
-    jax.clear_caches()
-    return lambda: (steps, fit(steps).validation_loss[-1])
+    return lambda: (steps, fit(params, train, valid, steps).validation_loss[-1])
 
 
 def with_flax(params, train, valid, most):
