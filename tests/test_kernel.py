@@ -20,6 +20,7 @@ from helpers import (
     random_params,
     reference_value_and_grad,
     run_python,
+    temporary_bytes,
 )
 from jax import lax
 
@@ -321,3 +322,24 @@ def test_everything_works_without_llvmlite():
             print(error)
     """
     assert "llvmlite is not installed" in run_python("-c", script)
+
+
+def test_rows_of_single_numbers_keep_the_scans():
+    def total(a, inputs):
+        return jb.scan(lambda x, u: (jnp.tanh(a * x + u), None), inputs[0], inputs)[0].sum()
+
+    calls = [len(kernel_calls(total, 0.5, jnp.ones((9, *shape)))) for shape in [(), (99, 1), (99,)]]
+    assert calls == [0, 0, 1]
+
+
+def test_a_wide_loss_that_xla_computes_is_held_for_a_few_steps_only():
+    def lookup_loss(logits, label):
+        return jax.nn.logsumexp(logits) - logits[label.astype(int)]
+
+    model = jb.Network(jb.GRU(8), jb.Dense(20_000))
+    batch = jb.Batch(np.zeros((16, 2500, 2), np.float32), np.zeros((16, 2500), np.float32))
+
+    def gradient(params):
+        return jb.value_and_grad(model, params, batch, lookup_loss, KERNEL)
+
+    assert temporary_bytes(gradient, model.init(KEY, 2)) < 64 * 2**20

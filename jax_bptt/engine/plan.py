@@ -162,8 +162,11 @@ def even_block(steps: int, target: float) -> int:
 
 
 def scan_is_faster(rows: int, widest: int) -> bool:
-    """The kernel's vectors run along a row, so it gains nothing from rows of single numbers."""
-    return widest == 1 and rows >= 8
+    """The kernel's vectors run along a row, so it gains nothing from rows of single numbers.
+
+    With only a few numbers in all it gains little, and under `vmap` it is then far slower.
+    """
+    return widest == 1 or rows * widest <= 4
 
 
 def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: bool) -> int:
@@ -176,12 +179,15 @@ def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: 
         for_gradient: whether the adjoint will follow.
     """
     steps, checkpoint = options.steps, options.checkpoint
+    fits = _CPU.cheap_bytes / (outer_bytes + 1)
     if not for_gradient:
-        fits = _CPU.cheap_bytes / (outer_bytes + 1)
         return steps if steps <= fits else even_block(steps, max(fits / 2, 1))
     if checkpoint == "auto":
         checkpoint = steps * (state_bytes + outer_bytes) > _CPU.checkpoint_bytes
-    return even_block(steps, math.sqrt(steps)) if checkpoint else steps
+    if not checkpoint:
+        return steps
+    leanest = math.sqrt(steps * state_bytes / (state_bytes + outer_bytes + 1))
+    return even_block(steps, min(math.sqrt(steps), max(leanest, fits, 1)))
 
 
 def saved_width(states: int, lines: int, options: Options) -> float:

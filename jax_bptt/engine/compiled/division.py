@@ -125,11 +125,16 @@ def _divide(whole: Recurrence, rows: int) -> Division:
         inputs=inputs,
         outputs=[*axes],
     )
-    made = [v for v in inputs if v in ahead]
-    outside = [v for eqn in [*later, *graph.needs(made, whole.arguments)] for v in eqn.outvars]
     input_axes = [0 if v in ahead else options.axis for v in inputs]
-    largest = max([0, *(size_in_bytes([v]) for v in {*outside} - _invariant(whole))])
-    return Division(inner, rows, input_axes, [*axes.values()], size_in_bytes(made) + 3 * largest)
+    handed = [*(v for v in inputs if v in ahead), *(v for v in axes if v in late)]
+    outside = [*later, *graph.needs(ahead.intersection(inputs), whole.arguments)]
+    return Division(inner, rows, input_axes, [*axes.values()], _held(whole, handed, outside))
+
+
+def _held(whole: Recurrence, handed: Sequence[Var], outside: Sequence[JaxprEqn]) -> int:
+    """What crosses to or from XLA in one step, and room for a few of its largest values."""
+    values = {*handed, *(v for eqn in outside for v in eqn.outvars)} - _invariant(whole)
+    return size_in_bytes(handed) + 3 * max([0, *(size_in_bytes([v]) for v in values)])
 
 
 def _invariant(whole: Recurrence) -> set[Var]:

@@ -153,7 +153,8 @@ class Native(Solver):
         results = [*translated.results, *(lambda arrays, _, s=s: arrays[s.name] for s in saves)]
 
         def portable(*arguments: Array) -> Arrays:
-            return [*self._by_scans(*arguments), *(jnp.zeros(shape, "float32") for shape in shapes)]
+            """The portable adjoint reads nothing that is saved here."""
+            return [*self._by_scans(*arguments), *(jnp.full(n, jnp.nan, "float32") for n in shapes)]
 
         native = functools.partial(self._call, loop, [*translated.names.values()], results)
         arrays = Lowerings(native, portable, types)(*w, *x0, *u)

@@ -1,7 +1,7 @@
 """The kernel with XLA's work before and after it, over all steps or a stretch at a time."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -78,9 +78,10 @@ class _Stretches(Solver):
             """An obstacle in the derivative must show now, while the scans can still take over."""
             size, given = self._blocks.size, dict(zip(self.recurrence.arguments, [*w, *x0, *u]))
             given |= {v: self._part(given[v], 0, size) for v in self.recurrence.inputs}
-            varied = [*self._varied(by, range(len(self.recurrence.results)))]
+            every = range(len(self.recurrence.results))
+            varied = self._varied(by, every)
             point = [given[v] for v in varied]
-            jax.eval_shape(lambda: jax.jvp(self._stretch(size, given, varied), point, point))
+            jax.eval_shape(lambda: jax.jvp(self._stretch(size, given, varied, every), point, point))
             return forward(w, x0, u)
 
         return Passes(checked, backward)
@@ -93,9 +94,8 @@ class _Stretches(Solver):
         def block(steps: int, first: Any, carry: Any) -> Any:
             x, y, starts = carry
             results = self._run(steps, w, x, [self._part(a, first, steps) for a in u])
-            starts = [
-                Series(a, first // blocks.size).with_block(b[None]) for a, b in zip(starts, x)
-            ]
+            index = first // blocks.size
+            starts = [Series(a, index).with_block(now[None]) for a, now in zip(starts, x)]
             parts = zip(y, results[len(x) :])
             y = [a + b if options.total else self._with_part(a, b, first) for a, b in parts]
             return results[: len(x)], y, starts
@@ -120,45 +120,42 @@ class _Stretches(Solver):
         given = dict(zip(whole.arguments, [*w, *x0, *u]))
 
         def block(steps: int, first: Any, gradient: Arrays) -> Arrays:
-            now = {v: Series(a).at(first // blocks.size) for v, a in zip(whole.state, starts)}
-            now |= {v: self._part(given[v], first, steps) for v in whole.inputs}
-            run, so_far = self._stretch(steps, given | now, varied), dict(zip(varied, gradient))
-            seeded = [*leaves, *dy]
-            point = [(given | now)[v] for v in varied]
-            _, pull_back = jax.vjp(
-                lambda *x: [y for r in [run(*x)] for y in (r[i] for i in seeded)], *point
-            )
+            now = given | {v: self._part(given[v], first, steps) for v in whole.inputs}
+            now |= {v: Series(a).at(first // blocks.size) for v, a in zip(whole.state, starts)}
+            run = self._stretch(steps, now, varied, [*leaves, *dy])
+            _, pull_back = jax.vjp(run, *(now[v] for v in varied))
             own = [s if options.total else self._part(s, first, steps) for s in dy.values()]
-            shares = pull_back([*(so_far[whole.state[i]] for i in leaves), *own])
-            return [
-                self._with_part(a, b, first)
-                if v in whole.inputs
-                else b
-                if v in whole.state
-                else a + b
-                for v, a, b in zip(varied, gradient, shares)
-            ]
+
+            def updated(v: Var, so_far: Array, share: Array) -> Array:
+                if v in whole.inputs:
+                    return self._with_part(so_far, share, first)
+                return share if v in whole.state else so_far + share
+
+            return [*map(updated, varied, gradient, pull_back([*gradient[: len(leaves)], *own]))]
 
         last = {whole.state[i]: seed for i, seed in seeds.items() if i < len(x0)}
         gradient = [last[v] if v in last else jnp.zeros_like(given[v]) for v in varied]
         found = dict(zip(varied, blocks.fold(block, gradient, reverse=True)))
         return [found[v] if v in found else jnp.zeros_like(given[v]) for v in by]
 
-    def _varied(self, by: Sequence[Var], seeded: Any) -> list[Var]:
-        """What a stretch is differentiated by."""
+    def _varied(self, by: Sequence[Var], seeded: Iterable[int]) -> list[Var]:
+        """What a stretch is differentiated by, with the leaves of the state first."""
         whole = self.recurrence
         active, leaves = whole.between(by, seeded)
         others = [v for v in by if v in active and v not in whole.state]
         return [*(whole.state[i] for i in leaves), *others]
 
-    def _stretch(self, steps: int, given: dict[Var, Array], varied: Sequence[Var]) -> Any:
-        """The results of one stretch, as a function of what is varied."""
+    def _stretch(
+        self, steps: int, given: dict[Var, Array], varied: Sequence[Var], wanted: Sequence[int]
+    ) -> Any:
+        """Some results of one stretch, as a function of what is varied."""
         whole = self.recurrence
 
         def run(*values: Array) -> Arrays:
             known = given | dict(zip(varied, values))
             groups = whole.weights, whole.state, whole.inputs
-            return self._run(steps, *([known[v] for v in group] for group in groups))
+            results = self._run(steps, *([known[v] for v in group] for group in groups))
+            return [results[i] for i in wanted]
 
         return run
 
