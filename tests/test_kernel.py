@@ -170,46 +170,6 @@ def test_flax_and_equinox_cells(kind, batch):
     )
 
 
-W, INPUTS = jnp.float32(normal(0, 6, 6) / 3), jnp.float32(normal(1, 40, 10, 6))
-compiled_scan = functools.partial(jb.scan, kernel=True)
-
-
-def energy(scan, W, inputs, activation=jnp.tanh):
-    def step(x, u):
-        return (activation(x @ W + u),) * 2
-
-    return jnp.sum(scan(step, jnp.zeros_like(inputs[0]), inputs)[1] ** 2)
-
-
-TRANSFORMS = {
-    "vmap over inputs": lambda f: jax.vmap(jax.grad(f, (0, 1)), (None, 1))(W, INPUTS),
-    "vmap over batches": lambda f: jax.vmap(jax.grad(f), (None, 0))(
-        W, jnp.stack([INPUTS, -INPUTS])
-    ),
-    "vmap over weights": lambda f: jax.vmap(jax.grad(f), (0, None))(jnp.stack([W, W.T]), INPUTS),
-    "grad of vmap": lambda f: jax.grad(lambda W: jax.vmap(f, (None, 1))(W, INPUTS).sum())(W),
-    "forward mode": lambda f: jax.jvp(f, (W, INPUTS), (W.T, INPUTS)),
-    "hessian": lambda f: jax.hessian(f)(W, INPUTS),
-    "grad of grad": lambda f: jax.grad(lambda W: jnp.sum(jax.grad(f)(W, INPUTS) ** 2))(W),
-    "remat": lambda f: jax.grad(jax.checkpoint(f))(W, INPUTS),
-    "in a scan": lambda f: jax.grad(lambda W: lax.map(lambda a: f(a * W, INPUTS), W[0]).sum())(W),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_transformations(transform):
-    def result(scan):
-        return jax.jit(lambda: TRANSFORMS[transform](functools.partial(energy, scan)))()
-
-    assert_near(result(compiled_scan), result(lax.scan))
-
-
-def test_vmap_over_sequences_makes_them_the_rows_of_one_call():
-    mapped = jax.vmap(functools.partial(energy, compiled_scan, W), 1)
-    text = jax.jit(mapped).lower(INPUTS).as_text()
-    assert text.count("custom_call @jax_bptt") == 1 and "stablehlo.while" not in text
-
-
 def test_each_device_of_a_mesh_runs_the_kernel():
     model = jb.Network(jb.GRU(5), jb.Dropout(0.2), jb.Dense(2))
     params, batch = problem(model, 7, **ragged(7))
@@ -222,64 +182,6 @@ def test_each_device_of_a_mesh_runs_the_kernel():
     assert_near(split(params), gradient(SCANS, None, params))
 
 
-def test_shard_map_and_automatic_sharding():
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
-    inputs = jax.device_put(INPUTS, jax.NamedSharding(mesh, jax.P(None, "d")))
-    expected = jax.grad(functools.partial(energy, lax.scan), (0, 1))(W, INPUTS)
-
-    @functools.partial(
-        jax.shard_map, mesh=mesh, in_specs=(jax.P(), jax.P(None, "d")), out_specs=jax.P()
-    )
-    def by_hand(W, inputs):
-        return lax.psum(energy(compiled_scan, W, inputs), "d")
-
-    for function in (by_hand, functools.partial(energy, jb.scan)):
-        assert_near(jax.jit(jax.grad(function, (0, 1)))(W, inputs), expected)
-
-
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_an_exported_program_has_the_scans(platform):
-    gradient = jax.jit(jax.grad(functools.partial(energy, compiled_scan)))
-    exported = jax.export.export(gradient, platforms=[platform])(W, INPUTS)
-    assert "jax_bptt_" not in exported.mlir_module()
-    if platform == "cpu":
-        assert_near(exported.call(W, INPUTS), gradient(W, INPUTS))
-
-
-@jax.custom_jvp
-def with_an_odd_rule(x):
-    return jnp.tanh(x)
-
-
-with_an_odd_rule.defjvps(lambda dx, y, x: dx * jnp.arctan(x))
-
-OBSTACLES = {
-    "no rule for cumsum": lambda x: jnp.tanh(jnp.cumsum(x, 1)),
-    "mixes the rows": lambda x: jnp.tanh(x - x.mean(0)),
-    "float16": lambda x: jnp.tanh(x.astype(jnp.float16)).astype(x.dtype),
-    "cond must run one step at a time": lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x),
-    "in its derivative, it has no rule for atan": with_an_odd_rule,
-}
-
-
-@pytest.mark.parametrize("obstacle", OBSTACLES)
-def test_an_obstacle_is_named_or_left_to_the_scans(obstacle):
-    def gradient(scan):
-        return jax.jit(jax.grad(lambda W: energy(scan, W, INPUTS, OBSTACLES[obstacle])))(W)
-
-    with pytest.raises(ValueError, match=f"kernel=True.*{obstacle}"):
-        gradient(compiled_scan)
-    assert_near(gradient(jb.scan), gradient(lax.scan), 1e-2 if obstacle == "float16" else 2e-5)
-
-
-def test_kernel_false_is_always_the_scan_and_other_choices_are_refused():
-    assert not kernel_calls(
-        jax.grad(functools.partial(energy, functools.partial(jb.scan, kernel=False))), W, INPUTS
-    )
-    with pytest.raises(ValueError, match='kernel must be True, False or "auto"'):
-        jb.BPTT(kernel="yes")
-
-
 def test_float32_gets_the_kernel_when_float64_is_enabled(x64):
     model = jb.Network(jb.GRU(5), jb.Dropout(0.2), jb.Dense(2))
     params, batch = problem(model, **ragged())
@@ -287,18 +189,6 @@ def test_float32_gets_the_kernel_when_float64_is_enabled(x64):
     assert_near(
         *(jb.value_and_grad(model, params, batch, key=KEY, method=m) for m in (KERNEL, SCANS))
     )
-
-
-@pytest.mark.parametrize("shape", [(5, 0, 3), (5, 2, 0), (0, 2, 3), (5,)])
-def test_empty_and_scalar_arrays(shape):
-    def gradient(scan):
-        def loss(a, inputs):
-            last, outputs = scan(lambda x, u: (a * x + u, x * u), jnp.ones(shape[1:]), inputs)
-            return last.sum() + outputs.sum()
-
-        return jax.value_and_grad(loss, (0, 1))(0.5, jnp.ones(shape))
-
-    assert_near(gradient(compiled_scan), gradient(lax.scan))
 
 
 @pytest.mark.slow

@@ -150,4 +150,4 @@ def require_options(layer: Any) -> None:
 def _orthogonal(square: Array) -> Array:
     """One matrix at a time: on a CPU, two batched factorisations at once can deadlock jaxlib."""
     Q, R = jnp.linalg.qr(square)
-    return Q * jnp.sign(jnp.diagonal(R))
+    return Q * jnp.sign(jnp.diagonal(R))[None]

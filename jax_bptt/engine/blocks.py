@@ -74,4 +74,7 @@ def repeat(
     if len(ks) <= 1:
         return body(ks.start, carry) if ks else carry
     times = jnp.arange(ks.start, ks.stop, ks.step)
+    # With a weakly typed index, an array that is written to keeps its own type.
+    weak = {"new_dtype": times.dtype, "weak_type": True, "sharding": None}
+    times = lax.convert_element_type_p.bind(times, **weak)
     return lax.scan(lambda x, k: (body(k, x), None), carry, times, None, reverse, unroll)[0]

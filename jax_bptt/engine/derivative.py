@@ -134,4 +134,6 @@ def _as_if(function: Callable[..., Arrays], arguments: Arrays, results: Arrays) 
 
 @functools.partial(_as_if.defjvp, symbolic_zeros=True)
 def _as_if_jvp(function: Callable[..., Arrays], primals: Any, tangents: Any) -> Any:
-    return jvp_by(function, primals[0], {i: t for i, t in enumerate(tangents[0]) if _moves(t)})
+    """The values stay `results`. Under `vmap`, the function's may have their batch elsewhere."""
+    moving = {i: t for i, t in enumerate(tangents[0]) if _moves(t)}
+    return _as_if(function, *primals), jvp_by(function, primals[0], moving)[1]

@@ -161,6 +161,15 @@ def even_block(steps: int, target: float) -> int:
     return min(divisors, key=lambda size: abs(math.log(size / target)), default=fallback)
 
 
+def do_without(kernel: Choice, obstacle: object) -> None:
+    """Go on without the kernel, unless the caller insists on it."""
+    if kernel is True:
+        raise ValueError(
+            f'kernel=True, but this loop cannot be compiled: {obstacle}. With kernel="auto" '
+            "it runs as a scan."
+        ) from None
+
+
 def scan_is_faster(rows: int, widest: int) -> bool:
     """The kernel's vectors run along a row, so it gains nothing from rows of single numbers.
 

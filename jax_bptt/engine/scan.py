@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, jaxpr_as_fun, mapped_aval
 
-from jax_bptt.engine.dispatch import do_without, run_traced
-from jax_bptt.engine.kernel.nodes import Obstacle
+from jax_bptt.engine.dispatch import run_traced
 from jax_bptt.engine.plain import plain_scan
-from jax_bptt.engine.plan import Choice, Options
+from jax_bptt.engine.plan import Choice, Options, do_without
 from jax_bptt.engine.recurrence import Arrays
 from jax_bptt.engine.stepwise import why_stepwise
 
@@ -92,7 +91,7 @@ def scan_along(
         return jax.tree.map(lambda y: y.sum(0) if total else jnp.moveaxis(y, 0, axis), ys)
 
     if jax.config.values["jax_disable_jit"]:
-        do_without(kernel, Obstacle("jit is disabled"))
+        do_without(kernel, "jit is disabled")
         carry, ys = lax.scan(f, init, jax.tree.map(lambda u: jnp.moveaxis(u, axis, 0), xs), steps)
         return carry, finished(ys)
     x = jax.tree.map(lambda u: mapped_aval(steps, axis, jax.typeof(u)), xs)
@@ -108,7 +107,7 @@ def scan_along(
     unroll = steps if unroll is True or (unroll == 0 and unroll is not False) else unroll or 1
     options = Options(steps, axis, unroll, checkpoint, total, kernel)
     if reason := why_stepwise(step.jaxpr, [*x0, *u, *step.consts], len(x0), steps):
-        do_without(kernel, Obstacle(reason))
+        do_without(kernel, reason)
         results = plain_scan(jaxpr_as_fun(step), x0, u, options)
     else:
         results = _compile(step.jaxpr)(step.consts, x0, u, options)

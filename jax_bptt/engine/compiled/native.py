@@ -6,6 +6,7 @@ whose state is the cotangent, and which sums the weights' gradients over rows an
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Var, unmapped_aval
+from jax.interpreters import ad
 
 from jax_bptt.engine import plan
 from jax_bptt.engine.compiled.division import Division
@@ -25,7 +27,7 @@ from jax_bptt.engine.kernel.memory import saved_words
 from jax_bptt.engine.kernel.nodes import Obstacle
 from jax_bptt.engine.kernel.sharing import share
 from jax_bptt.engine.kernel.translate import Translator
-from jax_bptt.engine.lowering import Lowerings
+from jax_bptt.engine.lowering import Flags, Lowerings
 from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.recurrence import Arrays
 from jax_bptt.engine.scans import solve_by_scans
@@ -60,11 +62,19 @@ class Translated:
         self.results = [loop.carry(end, self.arguments[v], first[v], x) for v, end, x in states]
         for v, x, axis in zip(inner.outputs, values[len(first) :], division.output_axes):
             self.results.append(loop.total(v, x) if axis is None else loop.output(v, x, axis))
+        loop.require_quick_to_compile()
         self.sharing = share(loop, machine)
         self._traced = functools.cache(self._trace_adjoint_step)
 
-    def adjoint(self, by: Sequence[Var], seeded: Sequence[int]) -> _Adjoint:
-        """The loop that takes the seeds of these results back to `by`."""
+    def adjoint(self, by: Sequence[Var], seeded: Sequence[int]) -> _Adjoint | None:
+        """The loop that takes the seeds of these results back to `by`, if the kernel can run it."""
+        try:
+            return self._adjoint(by, seeded)
+        except Obstacle as obstacle:
+            plan.do_without(self.division.inner.options.kernel, f"in its derivative, {obstacle}")
+            return None
+
+    def _adjoint(self, by: Sequence[Var], seeded: Sequence[int]) -> _Adjoint:
         inner, translator, n = self.division.inner, self.translator, len(self.division.inner.state)
         active, leaves = inner.between(by, seeded)
         varied = [inner.state[i] for i in leaves]
@@ -83,6 +93,7 @@ class Translated:
             gradients[v] = loop.carry(v, state, seeds.get(i), x)
         for v, x in list(zip(varied, values))[len(leaves) :]:
             gradients[v] = loop.output(v, x, self.axes[v]) if v in self.axes else loop.total(v, x)
+        loop.require_quick_to_compile()
         read, first = Graph(step.eqns).reads(step.outvars, step.invars), len(inner.weights)
         return _Adjoint(loop, gradients, [i for i in range(n) if step.invars[first + i] in read])
 
@@ -98,7 +109,12 @@ class Translated:
 
             return jax.vjp(step, *(known[v] for v in varied))[1](cotangents)
 
-        traced = jax.make_jaxpr(adjoint_step)([*map(aval, inner.arguments)], [*map(aval, results)])
+        types = [*map(aval, inner.arguments)], [*map(aval, results)]
+        try:
+            traced = jax.make_jaxpr(adjoint_step)(*types)
+        except Exception as error:
+            # Forward mode may still work. In reverse mode, the scans raise the error again.
+            raise Obstacle(f"JAX cannot run the step in reverse ({error})") from error
         if traced.consts:
             raise Obstacle("a custom rule closes over arrays")
         return traced.jaxpr
@@ -122,9 +138,10 @@ class Native(Solver):
     def passes(self, by: Sequence[Var]) -> Passes:
         moved = self.recurrence.moved_by(by)
         smooth = [i for i, v in enumerate(self.recurrence.results) if v in moved]
-        saves = self._worth_saving(self._translated.adjoint(by, smooth))
+        adjoint = self._translated.adjoint(by, smooth)
+        saves = self._worth_saving(adjoint) if adjoint else None
         backward = functools.partial(self._backward, by, saves)
-        return Passes(functools.partial(self._forward, saves), backward)
+        return Passes(functools.partial(self._forward, saves or []), backward)
 
     def _worth_saving(self, adjoint: _Adjoint) -> list[Saved]:
         """The states, and as many products as fit."""
@@ -142,68 +159,78 @@ class Native(Solver):
     def _forward(
         self, saves: list[Saved], w: Arrays, x0: Arrays, u: Arrays
     ) -> tuple[Arrays, Arrays]:
-        translated = self._translated
-        loop, machine = (
-            dataclasses.replace(translated.forward, saves=saves),
-            translated.sharing.machine,
-        )
-        shapes = [(saved_words(saved, machine, loop.rows, self._steps),) for saved in saves]
+        translated, machine = self._translated, self._translated.sharing.machine
+        loop = dataclasses.replace(translated.forward, saves=saves)
+        sizes = [saved_words(saved, machine, loop.rows, self._steps) for saved in saves]
         types = [*map(self._type, self.recurrence.results, self._axes)]
-        types += [jax.typeof(jax.ShapeDtypeStruct(shape, jnp.float32)) for shape in shapes]
-        results = [*translated.results, *(lambda arrays, _, s=s: arrays[s.name] for s in saves)]
+        types += [jax.typeof(jax.ShapeDtypeStruct((size,), jnp.int32)) for size in sizes]
+        results = [*translated.results, *(Result(saved.name) for saved in saves)]
 
         def portable(*arguments: Array) -> Arrays:
-            """The portable adjoint reads nothing that is saved here."""
-            return [*self._by_scans(*arguments), *(jnp.full(n, jnp.nan, "float32") for n in shapes)]
+            """The portable adjoint reads nothing that is saved. As floats, these words are NaN."""
+            return [*self._by_scans(*arguments), *(jnp.full(size, -1, "int32") for size in sizes)]
+
+        def plain(*arguments: Array) -> Arrays:
+            return self.run_plainly(*self._groups(arguments))
 
         native = functools.partial(self._call, loop, [*translated.names.values()], results)
-        arrays = Lowerings(native, portable, types)(*w, *x0, *u)
+        arrays = Lowerings(native, portable, plain, types)(*w, *x0, *u)
         return arrays[: len(self._axes)], arrays[len(self._axes) :]
 
     def _backward(
         self,
         by: Sequence[Var],
-        saves: list[Saved],
+        saves: list[Saved] | None,
         w: Arrays,
         x0: Arrays,
         u: Arrays,
         saved: Arrays,
         seeds: dict[int, Array],
     ) -> Arrays:
-        translated, arguments = self._translated, self.recurrence.arguments
-        loop, gradients, _ = translated.adjoint(by, seeded := list(seeds))
-        loop, wanted = dataclasses.replace(loop, given=saves), [v for v in by if v in gradients]
-        names = [
-            *translated.names.values(),
-            *(s.name for s in saves),
-            *(f"seed {i}" for i in seeds),
-        ]
+        """`saves` is `None` if the adjoint is already known to be the scans'."""
+        arguments, seeded = self.recurrence.arguments, list(seeds)
+        given = dict(zip(arguments, [*w, *x0, *u]))
+        operands = [*given.values(), *saved, *seeds.values()]
 
         def portable(*operands: Array) -> Arrays:
             """Scans save other things, so they have a forward pass of their own."""
             known = dict(zip(arguments, operands))
 
             def with_seeds(*values: Array) -> Arrays:
-                results = self._by_scans(*(known | dict(zip(wanted, values))).values())
+                results = self._by_scans(*(known | dict(zip(by, values))).values())
                 return [results[i] for i in seeded]
 
-            pull_back = jax.vjp(with_seeds, *(known[v] for v in wanted))[1]
-            return list(pull_back(list(operands[len(names) - len(seeded) :])))
+            pull_back = jax.vjp(with_seeds, *(known[v] for v in by))[1]
+            return list(pull_back(list(operands[len(operands) - len(seeded) :])))
 
-        native = functools.partial(self._call, loop, names, [gradients[v] for v in wanted])
-        given = dict(zip(arguments, [*w, *x0, *u]))
-        types = [jax.typeof(given[v]).to_tangent_aval() for v in wanted]
-        found = Lowerings(native, portable, types)(*given.values(), *saved, *seeds.values())
-        gradient = dict(zip(wanted, found))
-        return [gradient[v] if v in gradient else jnp.zeros_like(given[v]) for v in by]
+        if saves is None or not (adjoint := self._translated.adjoint(by, seeded)):
+            return portable(*operands)
+        names = [*self._translated.names.values(), *(s.name for s in saves)]
+        names += [f"seed {i}" for i in seeded]
+        types = [jax.typeof(given[v]).to_tangent_aval() for v in by]
+        zeros = [Result(shaped=lambda x, steps, t=t: ad.zeros_like_aval(t)) for t in types]
+        results = [*map(adjoint.gradients.get, by, zeros)]
+        loop = dataclasses.replace(adjoint.loop, given=saves)
+        native = functools.partial(self._call, loop, names, results)
+        return Lowerings(native, portable, lambda *_: [], types)(*operands)
 
     def _call(
-        self, loop: Loop, names: list[str], results: list[Result], *operands: Array
-    ) -> Arrays:
+        self, loop: Loop, names: list[str], results: list[Result], needed: Flags, *operands: Array
+    ) -> list[Array | None]:
         from jax_bptt.engine.kernel.call import call  # It needs llvmlite.
 
+        loop = loop.only({result.name for result in itertools.compress(results, needed)})
         arrays = call(loop, self._translated.sharing, self._steps, dict(zip(names, operands)))
-        return [result(arrays, self._steps) for result in results]
+        return [
+            result.shaped(arrays.get(result.name), self._steps) if is_needed else None
+            for result, is_needed in zip(results, needed)
+        ]
+
+    def _groups(self, arguments: Sequence[Array]) -> tuple[Arrays, Arrays, Arrays]:
+        first, stop = itertools.accumulate(
+            map(len, (self.recurrence.weights, self.recurrence.state))
+        )
+        return [*arguments[:first]], [*arguments[first:stop]], [*arguments[stop:]]
 
     def _type(self, v: Var, axis: int | None) -> Any:
         return v.aval if axis is None else unmapped_aval(self._steps, axis, v.aval)
@@ -212,12 +239,10 @@ class Native(Solver):
         return functools.partial(self.recurrence.step, *w)
 
     def _by_scans(self, *arguments: Array) -> Arrays:
-        inner = self.recurrence
-        w, rest = arguments[: len(inner.weights)], list(arguments[len(inner.weights) :])
-        n, types = len(inner.state), [aval(v) for v in [*inner.state, *inner.inputs]]
-        traced = jax.make_jaxpr(self._step(w))(*types)
-        step = prepare(traced.jaxpr, traced.consts, n)
-        return self._time_first(functools.partial(solve_by_scans, step), rest[:n], rest[n:])
+        inner, (w, x0, u) = self.recurrence, self._groups(arguments)
+        traced = jax.make_jaxpr(self._step(w))(*map(aval, [*inner.state, *inner.inputs]))
+        step = prepare(traced.jaxpr, traced.consts, len(x0))
+        return self._time_first(functools.partial(solve_by_scans, step), x0, u)
 
     def _time_first(self, scan: Any, x0: Arrays, u: Arrays) -> Arrays:
         """`scan(x0, u, options)`, whose inputs and outputs all have time first."""

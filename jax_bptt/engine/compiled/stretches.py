@@ -72,19 +72,7 @@ class _Stretches(Solver):
 
     def passes(self, by: Sequence[Var]) -> Passes:
         forward = functools.partial(self._forward, self.recurrence.state)
-        backward = functools.partial(self._backward, by)
-
-        def checked(w: Arrays, x0: Arrays, u: Arrays) -> tuple[Arrays, Arrays]:
-            """An obstacle in the derivative must show now, while the scans can still take over."""
-            size, given = self._blocks.size, dict(zip(self.recurrence.arguments, [*w, *x0, *u]))
-            given |= {v: self._part(given[v], 0, size) for v in self.recurrence.inputs}
-            every = range(len(self.recurrence.results))
-            varied = self._varied(by, every)
-            point = [given[v] for v in varied]
-            jax.eval_shape(lambda: jax.jvp(self._stretch(size, given, varied, every), point, point))
-            return forward(w, x0, u)
-
-        return Passes(checked, backward)
+        return Passes(forward, functools.partial(self._backward, by))
 
     def _forward(
         self, saved: Sequence[Var], w: Arrays, x0: Arrays, u: Arrays

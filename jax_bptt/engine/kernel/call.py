@@ -22,7 +22,7 @@ _WORK_FOR_HELP = 2_000_000  # The multiply-adds that take about as long as wakin
 _ELEMENT_WORK = 40  # What one column of elementwise work counts as.
 
 
-def call(loop: Loop, sharing: Sharing, steps: int, arrays: Mapping[str, Any]) -> dict[str, Any]:
+def call(loop: Loop, sharing: Sharing, steps: int, arrays: Mapping[str, Any]) -> dict[Any, Any]:
     """The loop's results and what it saves, by name, from its operands by name.
 
     The number of steps is an operand of the code, so all lengths share it.
@@ -62,7 +62,7 @@ def _results(loop: Loop, sharing: Sharing, plan: Schedule, steps: int) -> dict[s
     words |= {SCRATCH: sharing.groups * plan.sizes.scratch, PACKED: plan.sizes.packed}
     return {
         **{a.name: jax.ShapeDtypeStruct((*shape, a.width), a.dtype) for a, shape in shaped},
-        **{name: jax.ShapeDtypeStruct((count,), np.float32) for name, count in words.items()},
+        **{name: jax.ShapeDtypeStruct((count,), np.int32) for name, count in words.items()},
     }
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,8 +15,14 @@ from jax_bptt.engine.kernel.nodes import Array, Node, Obstacle, Pieces, ancestor
 from jax_bptt.engine.kernel.translate import Translator
 from jax_bptt.engine.kernel.values import Kind, Value
 
-Result = Callable[[dict[str, Any], int], Any]
-"""Picks one result from the arrays of a call of so many steps, in the shape of the traced one."""
+_MOST_PRODUCTS = 200  # Each term of a product has code of its own, and takes time to compile.
+
+
+class Result(NamedTuple):
+    """One of a call's arrays, or none, and how it gets the traced shape for so many steps."""
+
+    name: str | None = None
+    shaped: Callable[[Any, int], Any] = lambda x, steps: x
 
 
 class Carry(NamedTuple):
@@ -71,11 +77,14 @@ class Loop:
     @property
     def loaded(self) -> set[Node]:
         """The nodes that it need not compute."""
-        return {node for saved in self.given for node in saved[1:] if node}
+        return {node for saved in self.given for node in (saved.node, saved.following) if node}
 
     def carry(self, variable: Var, state: Value, first: Value | None, following: Any) -> Result:
         """Carry `state` from `first`, or from zero. The result is its last value."""
-        if not isinstance(following, Value) or following[1:3] != state[1:3]:
+        if not isinstance(following, Value) or (following.shape, following.kind) != (
+            state.shape,
+            state.kind,
+        ):
             raise Obstacle("the step's next state mixes the rows of the batch")
         if not state.pieces:
             return _zeros(variable)
@@ -84,11 +93,10 @@ class Loop:
         array = self._array(variable, node.width)
         self.carries.append(Carry(node, start, following.pieces, array))
 
-        def last(arrays: dict[str, Any], steps: int) -> Any:
-            x = arrays[array.name]
+        def last(x: Any, steps: int) -> Any:
             return (x[0] if state.kind is Kind.SAME else x).reshape(aval(variable).shape)
 
-        return last
+        return Result(array.name, last)
 
     def output(self, variable: Var, value: Any, axis: int) -> Result:
         """The value at every step, with time on `axis`."""
@@ -97,12 +105,11 @@ class Loop:
         shape, array = aval(variable).shape, self._array(variable, math.prod(value.shape), axis)
         self.outputs.append((array, value.pieces))
 
-        def series(arrays: dict[str, Any], steps: int) -> Any:
-            x = arrays[array.name]
+        def series(x: Any, steps: int) -> Any:
             x = x[:, 0] if value.kind is Kind.SAME else x
             return x.reshape(*shape[:axis], steps, *shape[axis:])
 
-        return series
+        return Result(array.name, series)
 
     @staticmethod
     def can_output(value: Any, axis: int) -> bool:
@@ -118,7 +125,7 @@ class Loop:
                 raise Obstacle("a result of the step is a matrix of weights")
             array = self._array(variable, shape[1])
             self.outers.append((array, shape[0], value))
-            return lambda arrays, steps: arrays[array.name]
+            return Result(array.name)
         if is_zero(value.pieces):
             return _zeros(variable)
         array = self._array(variable, math.prod(value.shape))
@@ -126,11 +133,28 @@ class Loop:
             raise Obstacle("it cannot sum booleans")
         if value.kind is Kind.SUMMED or self.rows == 1:
             self.sums.append((array, value.pieces))
-            return lambda arrays, steps: jnp.sum(arrays[array.name], 0, array.dtype).reshape(shape)
+            return Result(array.name, lambda x, steps: jnp.sum(x, 0, x.dtype).reshape(shape))
         so_far = nodes.make("state", (), array.width, array.dtype, f"{self.reverse} {array.name}")
         pairs = nodes.aligned([[so_far], value.pieces])
         following = value._replace(pieces=[nodes.elementwise("add", p, array.dtype) for p in pairs])
         return self.carry(variable, value._replace(pieces=[so_far]), None, following)
+
+    def only(self, names: Container[str | None]) -> "Loop":
+        """Without the outputs, sums and saved values that are not among these arrays."""
+        return dataclasses.replace(
+            self,
+            outputs=[x for x in self.outputs if x[0].name in names],
+            sums=[x for x in self.sums if x[0].name in names],
+            outers=[x for x in self.outers if x[0].name in names],
+            saves=[saved for saved in self.saves if saved.name in names],
+        )
+
+    def require_quick_to_compile(self) -> None:
+        terms = sum(
+            len(node.args) for node in {n.base for n in self.nodes()} if node.op == "product"
+        )
+        if terms + sum(len(matrix) for _, _, matrix in self.outers) > _MOST_PRODUCTS:
+            raise Obstacle("the step has too many products, or cuts them into too many pieces")
 
     def summands(self) -> list[Node]:
         """The nodes that are summed over rows and steps, alone or in outer products."""
@@ -163,4 +187,4 @@ class Loop:
 
 
 def _zeros(variable: Var) -> Result:
-    return lambda arrays, steps: zeros(variable)
+    return Result(shaped=lambda x, steps: zeros(variable))

@@ -76,11 +76,7 @@ class _Row:
         return value.shuffled([0] * self.lanes) if node.width < of.width else value
 
     def _address(self, node: Node, place: Place, column: Index) -> Pointer:
-        memory = place.memory
-        streams = (
-            memory.span[:3] == "all" if isinstance(memory, Buffer) else memory.axis is not None
-        )
-        if streams and self.ahead and node.width > 1:
+        if place.has_all_steps and self.ahead and node.width > 1:
             later = self.frame.at(
                 place._replace(shift=place.shift + self.ahead), node.dtype, self.row
             )

@@ -33,6 +33,12 @@ class Place(NamedTuple):
     column: int = 0
     shift: int = 0
 
+    @property
+    def has_all_steps(self) -> bool:
+        if isinstance(self.memory, Buffer):
+            return self.memory.span in ("all steps", "all states")
+        return self.memory.axis is not None
+
     def moved(self, columns: int) -> "Place":
         return self._replace(column=self.column + columns)
 

@@ -12,6 +12,7 @@ from jax_bptt.engine.kernel.matrices import Outer
 from jax_bptt.engine.kernel.memory import Memory, saved_buffer
 from jax_bptt.engine.kernel.nodes import Node, Window, ancestors, placed
 from jax_bptt.engine.kernel.operations import (
+    Buffer,
     Map,
     Operation,
     OuterSum,
@@ -198,7 +199,9 @@ class _Scheduler:
                 if node in self.states and self.readers[node] == {now.time.stage}:
                     continue
                 if self._holder(node) is node or node.base.op == "read":
-                    lasting = [p for p in places if getattr(p.memory, "span", "")[:3] == "all"]
+                    lasting = [
+                        p for p in places if isinstance(p.memory, Buffer) and p.has_all_steps
+                    ]
                     if not lasting:
                         lasting = [self._new_home(node.width, now.time, [node])]
                         places += lasting
