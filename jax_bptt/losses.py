@@ -18,6 +18,7 @@ def squared_error(output: Array, target: Array) -> Array:
     return jnp.asarray(optax.l2_loss(output, target))
 
 
+@jax.named_scope("cross_entropy")
 def cross_entropy(output: Array, target: Array) -> Array:
     """-log softmax(output)[target], for logits and one integer label.
 
@@ -34,6 +35,11 @@ def cross_entropy(output: Array, target: Array) -> Array:
     return -picked * jnp.where(hot.any(-1), 1, jnp.nan)
 
 
+@jax.named_scope("binary_cross_entropy")
 def binary_cross_entropy(output: Array, target: Array) -> Array:
-    """-t log sigmoid(y) - (1 - t) log sigmoid(-y), for each logit y and target t in [0, 1]."""
-    return jnp.asarray(optax.sigmoid_binary_cross_entropy(output, target))
+    """-t log sigmoid(y) - (1 - t) log sigmoid(-y), for each logit y and target t in [0, 1].
+
+    A traced target cannot be refused; out of range, it makes the loss NaN.
+    """
+    value = jnp.asarray(optax.sigmoid_binary_cross_entropy(output, target))
+    return value + jnp.where((jnp.asarray(target) < 0) | (jnp.asarray(target) > 1), jnp.nan, 0)

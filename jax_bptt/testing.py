@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from jax_bptt.cells.base import Cell, Params, State, cast_floats
+from jax_bptt.engine.flat import from_vector, to_vector
+from jax_bptt.engine.precision import in_float64
 from jax_bptt.network.model import Network
 
 __all__ = ["check_cell"]
@@ -36,22 +37,23 @@ def check_cell(cell: Cell, input_size: int = 3, seed: int = 0) -> None:
     resets[_RESET] = True
     padding = (np.arange(max(_LENGTHS)) >= lengths[:, None])[..., None]
 
-    with jax.enable_x64(True):
+    with in_float64():
         params = model.init(jax.random.key(seed), input_size)
         start = params, model.initial_state(params, len(lengths))
-        flat, unravel = ravel_pytree((start, jnp.zeros((*resets.shape, input_size))))
+        like = start, jnp.zeros((*resets.shape, input_size))
+        flat, unravel = to_vector(like), functools.partial(from_vector, like=like)
         # Zero biases and states would hide mistakes, so everything is moved a little.
         point, direction = flat + random.uniform(0, 0.2, flat.shape), random.normal(size=flat.shape)
 
         def engine(point: Array) -> Array:
             (params, state), inputs = unravel(point)
             inputs = jnp.where(padding, jnp.nan, inputs)
-            return ravel_pytree(model.apply(params, inputs, state, lengths, resets))[0]
+            return _numbers(model.apply(params, inputs, state, lengths, resets))
 
         def plain(point: Array) -> Array:
             ((params,), (state,)), inputs = unravel(point)
             each_row = jax.vmap(functools.partial(_plain_scan, cell, params))
-            return ravel_pytree(each_row(state, inputs, ~padding[..., 0], resets))[0]
+            return _numbers(each_row(state, inputs, ~padding[..., 0], resets))
 
         seeds = random.normal(size=jax.eval_shape(engine, point).shape)
 
@@ -74,8 +76,13 @@ def check_cell(cell: Cell, input_size: int = 3, seed: int = 0) -> None:
         dtypes = {
             x.dtype for x in jax.tree.leaves(jax.eval_shape(cell.step, single, state, inputs))
         }
-        if jnp.dtype(jnp.float64) in dtypes:
+        if dtypes & {jnp.dtype("float64"), jnp.dtype("complex128")}:
             raise AssertionError(f"{cell}: step turns float32 into float64.")
+
+
+def _numbers(tree: Any) -> Array:
+    counts = [x for x in jax.tree.leaves(tree) if jnp.isdtype(x.dtype, ("integral", "bool"))]
+    return to_vector((tree, [x.astype(float) for x in counts]))
 
 
 def _plain_scan(

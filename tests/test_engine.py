@@ -142,19 +142,22 @@ def test_every_plan_gives_the_same_gradient(x64, monkeypatch, platform):
 
 
 @EACH_CELL
-def test_the_train_step_lowers_for_gpu_and_tpu_without_callbacks(cell):
+def test_the_train_step_lowers_for_gpu_and_tpu_without_callbacks(cell, monkeypatch):
+    platforms, platform = [], plan.platform
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(plan, "platform", lambda: platforms.append(platform()) or platforms[-1])
     model = jb.Network(jb.Embed(9, 3), jb.Bidirectional(cell), jb.Dropout(0.1), jb.Dense(2))
     trainer = jb.trainer(model, optax.adam(1e-3), jb.losses.cross_entropy)
     state = jax.eval_shape(trainer.init, single(model, 1), KEY)
-    tokens = np.zeros((1, 6), np.int32)
-    batch = jb.Batch(tokens, tokens, np.array([5]), tokens > 0)
+    tokens = np.zeros((32, 1200), np.int32)
+    batch = jb.Batch(tokens, tokens, np.arange(32), tokens > 0)
     export = jax.export.export(
         jax.jit(lambda s, b: jax.tree.leaves(trainer.step(*tree.unflatten(s), b))),
         platforms=["cuda", "tpu"],
     )
     leaves, tree = jax.tree.flatten([state])
     exported = export(leaves, batch)
-    assert exported.platforms == ("cuda", "tpu")
+    assert exported.platforms == ("cuda", "tpu") and set(platforms) == {plan._ACCELERATOR}
     assert not re.search(
         r"custom_call @\w*callback|stablehlo\.(send|recv|infeed|outfeed)", exported.mlir_module()
     )

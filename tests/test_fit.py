@@ -95,7 +95,7 @@ def test_a_function_makes_a_fresh_batch_at_every_step_with_few_compilations(make
     counting = optax.stateless(lambda grads, _: traces.append(1) or optax.tree.zeros_like(grads))
     run = jb.fit(BLANK, make, counting, 20, loss=target_itself, params=BLANK_PARAMS)
     assert len(set(run.history.loss)) == 20
-    assert len(traces) <= 2
+    assert len(traces) <= 3  # Two lengths, and the question of why the gradient is zero.
 
 
 def test_validation_returns_the_best_weights_and_stops_early():
@@ -109,13 +109,13 @@ def test_validation_returns_the_best_weights_and_stops_early():
     assert "no better" in run.stopped
 
 
-def test_divergence_gives_the_step_and_keeps_the_last_good_weights():
+def test_divergence_gives_the_step_and_keeps_weights_to_go_on_from():
     ones = np.ones((1, 1, 1))
     with pytest.raises(jb.Diverged, match=r"at step 7: .*smaller learning rate") as caught:
         jb.fit(BLANK, jb.Batch(ones, ones), optax.sgd(1001.0), 100, params=BLANK_PARAMS)
     run = caught.value.run
-    assert run.step == 6
-    assert jb.evaluate(BLANK, run.params, jb.Batch(ones, ones)) == run.history.loss[6] < np.inf
+    assert (run.step, run.params[0]["W"]) == (0, 0)
+    assert jb.evaluate(BLANK, run.last_params, jb.Batch(ones, ones)) == run.history.loss[6] < np.inf
 
 
 def test_a_rare_update_that_is_not_finite_is_left_out_and_reported():
@@ -175,13 +175,6 @@ def test_one_bad_last_batch_does_not_lose_the_run():
     assert_close(run.params[0]["W"].item(), 1 - 0.9**2, 1e-6)
 
 
-def test_untrained_weights_are_not_returned_in_silence():
-    ones = np.ones((1, 1, 1))
-    options = {"params": BLANK_PARAMS, "validation": jb.Batch(ones, -ones)}
-    with pytest.warns(UserWarning, match="weights it started from"):
-        assert jb.fit(BLANK, jb.Batch(ones, ones), optax.sgd(0.1), 3, **options).step == 0
-
-
 def test_a_batch_in_which_nothing_counts_moves_nothing():
     trainer = jb.trainer(BLANK, optax.adamw(0.1, weight_decay=1.0))
     start = trainer.init(BLANK.init(KEY, 1))
@@ -190,15 +183,9 @@ def test_a_batch_in_which_nothing_counts_moves_nothing():
     assert_equal(state[:2], start[:2])
 
 
-def test_moments_that_overflow_float16_do_not_freeze_a_weight_in_silence():
-    start = ({"W": np.zeros((1, 1), np.float16)},)
-    with pytest.raises(jb.Diverged, match="step 0"):
-        data = jb.Batch([[[1.0]]], [[[1000.0]]])
-        jb.fit(BLANK, data, optax.adam(1.0, eps=1e-3), 20, params=start)
-    starts_infinite = optax.chain(STILL, optax.contrib.reduce_on_plateau(accumulation_size=5))
-    assert (
-        jb.fit(BLANK, data._replace(targets=[[[1.0]]]), starts_infinite, 2, params=start).step == 2
-    )
+def test_an_optimizer_state_may_start_infinite():
+    optimizer = optax.chain(STILL, optax.contrib.reduce_on_plateau(accumulation_size=5))
+    assert jb.fit(BLANK, jb.Batch([[[1.0]]], [[[1.0]]]), optimizer, 2).step == 2
 
 
 def test_a_trainer_without_a_key_still_drops_out():
@@ -260,6 +247,11 @@ def with_nan(batch):
         ({"data": DATA._replace(targets=DATA.targets + np.inf)}, r"targets\[0, 0, 0\] is inf"),
         ({"data": DATA._replace(targets=DATA.targets * np.nan)}, "No target in data counts"),
         ({"data": (DATA.inputs, DATA.targets)}, "must be a Batch"),
+        ({"data": [(DATA.inputs, DATA.targets)] * 3}, r"DataLoader.*jb.Batch\(\*next"),
+        ({"data": lambda _: [DATA.inputs, DATA.targets]}, r"jb.Batch\(\*pair"),
+        ({"data": DATA._replace(inputs=(DATA.inputs, DATA.inputs[..., 0]))}, "tuple of several"),
+        ({"data": DATA._replace(inputs={"price": DATA.inputs})}, "dict of several"),
+        ({"state": (np.zeros((2, 3)),)}, r"state must have the shapes \(\(7, 3\),\)"),
         ({"data": in_jax, "batch_size": 2}, "makes its own"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"steps": 1e3}, "steps must be"),

@@ -104,6 +104,18 @@ def test_concrete_values_are_checked_inside_jit_too():
         jax.jit(lambda p: MODEL.apply(p, GOOD.inputs, lengths=[9, 1]))(random_params(MODEL, 3))
 
 
+def test_errors_name_the_real_cause():
+    with pytest.raises(TypeError, match=r"len\(batch.inputs\)"):
+        len(GOOD)
+    with pytest.raises(ValueError, match="quantile loss, return their sum"):
+        batch = GOOD._replace(targets=np.zeros((2, 5, 1)))
+        jb.evaluate(MODEL, random_params(MODEL, 3), batch, lambda y, d: jnp.maximum(y - d, 0))
+    for count in (5, 50_000):
+        model = jb.Network(jb.Embed(count, 2), jb.GRU(2))
+        with pytest.raises(ValueError, match="number of tokens in one step"):
+            model.apply(model.init(jax.random.key(0), count), LABELS)
+
+
 def test_wrong_state_and_params():
     with pytest.raises(ValueError, match=r"\(\(2, 4\),\).* but has \(\(1, 4\),\)"):
         MODEL.apply(random_params(MODEL, 3), GOOD.inputs, (np.zeros((1, 4)),))

@@ -120,7 +120,7 @@ def test_parallel_gets_delta_without_a_scan_over_time_and_has_second_derivatives
     )
 
 
-def test_parallel_is_sequential_in_bfloat16():
+def test_parallel_agrees_in_bfloat16():
     model, inputs = jb.Network(jb.Elman(1, bias=False)), normal(0, 1, 100, 1)
     params = ({"W": jnp.full((1, 1), 1.2, "bfloat16"), "U": jnp.full((1, 1), 0.3, "bfloat16")},)
     assert (

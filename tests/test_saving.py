@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import errno
 import json
@@ -142,6 +143,34 @@ def test_cut_off_and_damaged_files(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="cut off or damaged"):
             jb.load(path)
+
+
+def test_a_changed_byte_gives_a_value_error_or_the_same_weights(path):
+    whole, expected = path.read_bytes(), jb.load(path)[1]
+    for at in [*range(200), *range(len(whole) - 400, len(whole))]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 2]) + whole[at + 1 :])
+        with contextlib.suppress(ValueError):
+            assert_equal(jb.load(path)[1], expected)
+
+
+def test_a_large_array_whose_own_header_is_damaged_is_not_misread(path):
+    model = jb.Network(jb.Dense(100))
+    jb.save(path, model, model.init(KEY, 100))
+    path.write_bytes(path.read_bytes().replace(b"<f4", b"<f2", 1))
+    with pytest.raises(ValueError, match="damaged"):
+        jb.load(path)
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_a_file_keeps_its_mode_even_where_modes_cannot_be_set(path, monkeypatch, refused):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    path.chmod(mode := 0o600 if refused else 0o666)
+    if refused:
+        monkeypatch.setattr(Path, "chmod", refuse)
+    jb.save(path, SMALL, random_params(SMALL, 1))
+    assert path.stat().st_mode & 0o777 == mode and jb.load(path)[1][0]["U"].shape == (6, 1)
 
 
 def test_foreign_files(path):

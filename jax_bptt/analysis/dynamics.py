@@ -11,7 +11,9 @@ from jax import Array, lax
 from jax_bptt.analysis.least_squares import least_squares
 from jax_bptt.cells.base import Cell, Params, State, cast_floats
 from jax_bptt.engine.flat import from_vector, to_vector
+from jax_bptt.engine.precision import in_float64
 from jax_bptt.network.batch import as_array
+from jax_bptt.network.compiling import Compiled, meaning_of_layers
 from jax_bptt.network.layers import Bidirectional, Last
 from jax_bptt.network.model import Network, checked_sequences
 from jax_bptt.network.stack import Stack
@@ -71,8 +73,10 @@ def fixed_points(
     if np.ndim(inputs := as_array("inputs", inputs)) != 1:
         raise ValueError(f"inputs must have shape (features,), but has shape {np.shape(inputs)}.")
     checked_sequences(model, params, inputs[None, None], None, None, None)
-    with jax.enable_x64(True):
+    params, inputs, starts = jax.device_get((params, inputs, starts))
+    with in_float64():
         params, random = cast_floats(params, jnp.float64), np.random.default_rng(0)
+        given = model, meaning_of_layers(model.layers, params, len(inputs)), params
         like = jax.tree.map(lambda x: x[0], model.initial_state(params, 1))
         if starts is None:
             sizes = np.geomspace(0.1, 3, count)[:, None]
@@ -80,10 +84,10 @@ def fixed_points(
         else:
             x = _as_rows(starts, like)
             x = x[random.permutation(len(x))[:count]]
-        found, residuals = map(np.asarray, _search(model, params, like, inputs, x))
+        found, residuals = map(np.asarray, _search(*given, like, inputs, x))
 
         def point(i: int) -> FixedPoint:
-            values = np.linalg.eigvals(_jacobian(model, params, like, inputs, found[i]))
+            values = np.linalg.eigvals(_jacobian(*given, like, inputs, found[i]))
             values = values[np.argsort(-abs(values))]
             fixed = residuals[i] <= 1e-12 * (1 + np.linalg.norm(found[i]))
             state = jax.tree.map(np.asarray, from_vector(jnp.asarray(found[i]), like))
@@ -127,9 +131,10 @@ def lyapunov_spectrum(
     """
     _require_one_way(model)
     data = checked_sequences(model, params, inputs, state, None, None)
-    rows, steps, _ = data.inputs.shape
+    rows, steps, features = data.inputs.shape
+    params, data = jax.device_get((params, data))
     warmup = steps // 10 if warmup is None else warmup
-    with jax.enable_x64(True):
+    with in_float64():
         params = cast_floats(params, jnp.float64)
         start = model.initial_state(params, rows)
         if data.state is not None:
@@ -142,7 +147,8 @@ def lyapunov_spectrum(
                 f"{size}, but got warmup={warmup} and count={count}."
             )
         frame = np.linalg.qr(np.random.default_rng(0).normal(size=(size, count)))[0]
-        sums = np.asarray(_growth(model, params, start, data.inputs, frame, warmup))
+        meaning = meaning_of_layers(model.layers, params, features)
+        sums = np.asarray(_growth(model, meaning, params, start, data.inputs, frame, warmup))
     if np.isnan(sums).any():
         raise FloatingPointError("The trajectory runs into NaN or infinity, so it has no spectrum.")
     return -np.sort(-sums / (steps - warmup))
@@ -159,10 +165,10 @@ def _map(model: Network, params: Params, like: State, inputs: Array, x: Array) -
     return to_vector(_next_state(model, params, from_vector(x, like), inputs))
 
 
-_jacobian = jax.jit(jax.jacfwd(_map, 4), static_argnums=0)
+_jacobian = Compiled(jax.jacfwd(_map, 4))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@Compiled
 def _search(model: Network, params: Params, like: State, inputs: Array, starts: Array) -> Any:
     def search(x: Array) -> tuple[Array, Array]:
         x, cost = least_squares(lambda x: _map(model, params, like, inputs, x) - x, x, 300)
@@ -171,7 +177,7 @@ def _search(model: Network, params: Params, like: State, inputs: Array, starts: 
     return lax.map(search, starts)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@Compiled
 def _growth(
     model: Network, params: Params, start: State, inputs: Array, frame: Array, warmup: int
 ) -> Array:

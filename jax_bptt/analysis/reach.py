@@ -97,7 +97,7 @@ def gradient_reach(
     times = last[:, None] - np.arange(last.max() + 1)
 
     def by_lag(delta: State) -> np.ndarray:
-        leaves = [np.asarray(x, float).reshape(rows, steps, -1) for x in jax.tree.leaves(delta)]
+        leaves = [np.float64(abs(x)).reshape(rows, steps, -1) for x in jax.tree.leaves(delta)]
         with np.errstate(over="ignore"):
             squares = np.nan_to_num(
                 (np.concatenate(leaves, 2) ** 2).sum(2), nan=np.inf, posinf=np.inf

@@ -109,17 +109,25 @@ def unit_gain(key: Array, rows: int, columns: int) -> Array:
 
 
 def float_dtype(tree: Any) -> Any:
-    """The dtype that a network with these weights computes in."""
+    """The real dtype of these weights, which is that of the network's results."""
     dtypes = [jnp.result_type(x) for x in jax.tree.leaves(tree)]
-    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    floats = [jnp.finfo(dtype).dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
     return max(floats, key=lambda dtype: dtype.itemsize, default=jnp.result_type(float))
 
 
+def working_dtype(tree: Any) -> Any:
+    """The dtype that a network with these weights computes in: float32 or better."""
+    return max(jnp.dtype("float32"), float_dtype(tree), key=lambda dtype: dtype.itemsize)
+
+
 def cast_floats(tree: Any, dtype: Any) -> Any:
-    """The tree as arrays, with the floating ones in `dtype`."""
+    """The tree as arrays, with the floating ones in `dtype` and the complex ones as precise."""
 
     def cast(x: Any) -> Array:
         x = jnp.asarray(x)
+        if jnp.iscomplexobj(x):
+            is_double = jax.dtypes.canonicalize_dtype(dtype).itemsize > 4
+            return x.astype(jnp.complex128 if is_double else jnp.complex64)
         return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     return jax.tree.map(cast, tree)

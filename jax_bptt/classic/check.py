@@ -66,8 +66,10 @@ def check_gradient(
         >>> jb.classic.check_gradient(W, x0, targets, observed=[0]).passed
         True
     """
-    with jax.enable_x64(True):
-        w, x, d = (jnp.asarray(a, jnp.float64) for a in (W, x0, targets))
+    # A TPU has no float64.
+    host = jax.local_devices(backend="cpu")[0] if jax.default_backend() == "tpu" else None
+    with jax.enable_x64(True), jax.default_device(host):
+        w, x, d = (jnp.asarray(jax.device_get(a), jnp.float64) for a in (W, x0, targets))
 
         def E(W: Array) -> Array:
             return scans.loss(scans.forward(W, x, len(d), f), d, observed)

@@ -28,6 +28,7 @@ from jax_bptt.engine.graph import (
     variables,
     walk,
 )
+from jax_bptt.engine.precision import widened
 from jax_bptt.engine.products import multiply
 from jax_bptt.engine.recurrence import Arrays
 from jax_bptt.engine.sweep import Sweep
@@ -96,15 +97,16 @@ def backward(
         operands, dz, du_here = jax.tree.unflatten(tree, results)
         operands, dz = dict(zip(taps.operands, operands)), dict(zip(taps.results, dz))
         shares = [_weight_gradient(e, weights, by_weights, operands, dz, steps) for e in taps.eqns]
-        dw = [sum((s[v] for s in shares if v in s), total) for v, total in zip(by_weights, dw)]
+        dw = [sum((widened(s[v]) for s in shares if v in s), x) for v, x in zip(by_weights, dw)]
         du = [Series(x, first, options.axis).with_block(part) for x, part in zip(du, du_here)]
         return dx, [filled[v] for v in sweep.kept], dw, du
 
-    dw = list(map(zeros, by_weights))
+    dw = [widened(zeros(v)) for v in by_weights]
     du = [room(v, blocks.steps, options.axis) for v in by_inputs]
     scratch = [room(v, blocks.size) for v in sweep.kept]
     dx = [seeds[i] if i in seeds else zeros(recurrence.state[i]) for i in leaves]
     dx, _, dw, du = blocks.fold(block, (dx, scratch, dw, du), reverse=True)
+    dw = [total.astype(aval(v).dtype) for v, total in zip(by_weights, dw)]
     state = [recurrence.state[i] for i in leaves]
     gradient = dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx, *du]))
     return [gradient[v] if v in gradient else zeros(v) for v in by]

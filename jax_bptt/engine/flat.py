@@ -1,33 +1,45 @@
-"""A carry as one vector, for the methods that need its Jacobian as a matrix."""
+"""A carry as one real vector, for the methods that need its Jacobian as a matrix."""
 
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
-def is_float(x: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
+def is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jnp.inexact)
 
 
 def to_vector(tree: Any) -> Array:
-    """The floating leaves, end to end."""
-    parts = [jnp.ravel(x) for x in jax.tree.leaves(tree) if is_float(x)]
+    """The floating leaves end to end. A complex one gives its real, then its imaginary part."""
+    leaves = [jnp.ravel(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    parts = [part for x in leaves for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
     return jnp.concatenate(parts) if parts else jnp.zeros(0)
 
 
 def from_vector(vector: Array, like: Any) -> Any:
-    """`like`, with its floating leaves taken from the vector."""
-    leaves, structure = jax.tree.flatten(like)
+    """`like`, with its floating and complex leaves taken from the vector."""
     start = 0
-    for i, leaf in enumerate(leaves):
-        if is_float(leaf):
-            stop = start + math.prod(jnp.shape(leaf))
-            leaves[i] = vector[start:stop].reshape(jnp.shape(leaf)).astype(jnp.result_type(leaf))
-            start = stop
-    return jax.tree.unflatten(structure, leaves)
+
+    def take(leaf: Any) -> Array:
+        nonlocal start
+        first, start = start, start + math.prod(jnp.shape(leaf))
+        dtype = jnp.finfo(jnp.result_type(leaf)).dtype
+        return vector[first:start].reshape(jnp.shape(leaf)).astype(dtype)
+
+    def filled(leaf: Any) -> Any:
+        if not is_inexact(leaf):
+            return leaf
+        return lax.complex(take(leaf), take(leaf)) if jnp.iscomplexobj(leaf) else take(leaf)
+
+    return jax.tree.map(filled, like)
+
+
+def as_gradient(vector: Array, like: Any) -> Any:
+    """A gradient by `to_vector(like)` as `jax.grad` has it, which is dE/dx - i dE/dy for x + iy."""
+    return jax.tree.map(jnp.conj, from_vector(vector, like))
 
 
 def small_product(a: Array, b: Array) -> Array:

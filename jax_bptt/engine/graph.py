@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_bptt.engine.products import in_bfloat16, multiply
 
@@ -18,6 +18,10 @@ Values = Mapping[Var, Any]
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 """The derivative of a maximum compares its result with its operands. A product that is computed
 again can differ in its last bit, so a saved result must not be compared with one."""
+
+RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CALLS = RULES | {"jit", "remat2", "checkpoint", "closed_call"}
+"""The primitives whose results are those of the one jaxpr that they hold."""
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -54,6 +58,20 @@ def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from walk(inner.eqns)
+
+
+def called(eqn: JaxprEqn) -> Any:
+    """The jaxpr that one of `CALLS` holds."""
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr, closed or not, and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_callback(eqn: JaxprEqn) -> bool:
+    return "callback" in eqn.primitive.name
 
 
 def evaluate(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Tracing a step again, without nested `jit`s and with its weight products in one layout.
+"""Tracing a step again, without nested calls and with its weight products in one layout.
 
 The layout is (rows, inner) @ (inner, columns), with the weight on the right. Inside
 a loop every other is 1.3 to 40 times slower on a CPU. The weight's transpose is
@@ -9,11 +9,22 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jax_bptt.engine.graph import Atom, Graph, aval, evaluate, is_sharded
+from jax_bptt.engine.graph import (
+    CALLS,
+    RULES,
+    Atom,
+    Graph,
+    aval,
+    called,
+    evaluate,
+    is_sharded,
+    opened,
+)
 
 
 class _Product(NamedTuple):
@@ -53,10 +64,20 @@ def flatten(
     return [look_up(a) for a in jaxpr.outvars]
 
 
+def inlined(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Only what the results need, without nested calls."""
+
+    def results(*arguments: Any) -> list[Any]:
+        given = [Value(x, False) for x in arguments]
+        return [x.array for x in flatten(closed.jaxpr, closed.consts, given, False)]
+
+    return jax.make_jaxpr(results)(*closed.in_avals)
+
+
 def _rewrite(eqn: JaxprEqn, operands: list[Value], split_products: bool) -> list[Value]:
     name, params = eqn.primitive.name, eqn.params
-    if name == "jit":
-        return flatten(params["jaxpr"].jaxpr, params["jaxpr"].consts, operands, split_products)
+    if name in CALLS - RULES:
+        return flatten(*opened(called(eqn)), operands, split_products)
     if name == "dot_general" and _has_one_weight(eqn, *operands):
         return [_lay_out_product(eqn, *operands)]
     if name == "split" and split_products and params["axis"] == 1 and operands[0].product:

@@ -3,23 +3,29 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, jaxpr_as_fun, mapped_aval
+from jax.extend.core import Jaxpr, mapped_aval
 
+from jax_bptt.engine.autodiff import run_with_autodiff
 from jax_bptt.engine.dispatch import run_traced
-from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.plan import Choice, Options, do_without
 from jax_bptt.engine.recurrence import Arrays
 from jax_bptt.engine.stepwise import why_stepwise
 
 Carry = TypeVar("Carry")
 
+
+class _Prepared(NamedTuple):
+    objection: str | None
+    rescheduled: Callable[..., Arrays]
+
+
 # Outside `jit`, a step that JAX has traced before is not compiled again.
-_compiled: weakref.WeakKeyDictionary[Jaxpr, Callable[..., Arrays]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Jaxpr, _Prepared] = weakref.WeakKeyDictionary()
 
 
 def scan(
@@ -39,9 +45,8 @@ def scan(
     too, but the weights that `f` closes over get theirs from one product per
     block of steps, and less is saved for the backward pass.
 
-    Some steps cannot be rescheduled: those with side effects, callbacks, a `lax.cond`, `rbg`
-    keys, symbolic shapes, a `custom_vjp` of their weights, a sharded lookup, or small writes
-    to a large carry. They run in `lax.scan` itself, with `jax.checkpoint` if `checkpoint=True`.
+    Only a step that is known to be safe is rescheduled. Any other, such as one with side
+    effects, branches or loops of its own, runs in `lax.scan` itself.
 
     Args:
         f: `f(carry, x) -> (carry, y)`.
@@ -51,7 +56,8 @@ def scan(
         reverse: run from the last step to the first.
         unroll: steps per iteration of the compiled loops.
         checkpoint: `True` keeps memory of order sqrt(steps) and runs the
-            forward pass twice. `"auto"` does so once the states get large.
+            forward pass twice. `"auto"` does so once the states get large. A step whose
+            results come from a ref or a callback cannot run twice, and saves all it needs.
         kernel: whether to compile the loop to native code. `"auto"` does so where it can and
             where that is faster. `False` never does. `True` does, or raises a `ValueError`
             that names the obstacle.
@@ -106,11 +112,12 @@ def scan_along(
     x0, u = jax.tree.leaves(init), jax.tree.leaves(xs)
     unroll = steps if unroll is True or (unroll == 0 and unroll is not False) else unroll or 1
     options = Options(steps, axis, unroll, checkpoint, total, kernel)
-    if reason := why_stepwise(step.jaxpr, [*x0, *u, *step.consts], len(x0), steps):
+    run = _prepared(step.jaxpr, len(x0))
+    if reason := "the length is symbolic" if jax.export.is_symbolic_dim(steps) else run.objection:
         do_without(kernel, reason)
-        results = plain_scan(jaxpr_as_fun(step), x0, u, options)
+        results = run_with_autodiff(step, x0, u, options)
     else:
-        results = _compile(step.jaxpr)(step.consts, x0, u, options)
+        results = run.rescheduled(step.consts, x0, u, options)
     carry, ys = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return carry, ys
 
@@ -142,9 +149,9 @@ def _keeps_its_types(init: Any, results: Any, result_types: list[Any]) -> bool:
     return same and jax.tree.structure(init) == jax.tree.structure(results[0])
 
 
-def _compile(jaxpr: Jaxpr) -> Callable[..., Arrays]:
-    if jaxpr not in _compiled:
+def _prepared(jaxpr: Jaxpr, carried: int) -> _Prepared:
+    if jaxpr not in _known:
         # It gets a copy, or else the entry would keep its own key alive.
-        run = functools.partial(run_traced, jaxpr.replace())
-        _compiled[jaxpr] = jax.jit(run, static_argnums=3, inline=True)
-    return _compiled[jaxpr]
+        run = jax.jit(functools.partial(run_traced, jaxpr.replace()), static_argnums=3, inline=True)
+        _known[jaxpr] = _Prepared(why_stepwise(jaxpr, carried), run)
+    return _known[jaxpr]

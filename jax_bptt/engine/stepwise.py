@@ -1,63 +1,86 @@
-"""Which steps the engine must leave to `lax.scan`."""
+"""Which steps the engine may reschedule. Any other is left to `lax.scan` and plain autodiff.
 
-from collections.abc import Sequence
-from typing import Any
+The engine runs an equation early, late, twice, or for a block of steps at once, and it sums
+cotangents in an order of its own. An equation is known to be safe only if it is listed here.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jax_bptt.engine.graph import Graph, aval, is_sharded, size_in_bytes, variables, walk
+from jax_bptt.engine.fingerprint import has_same_results
+from jax_bptt.engine.graph import CALLS, RULES, aval, is_sharded, size_in_bytes, walk
+from jax_bptt.engine.rules import is_linear, trace_rule
+
+_GROUPS = {
+    "entry by entry": """
+        abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+        bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type cos cosh digamma
+        div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le lgamma log
+        log1p log2 logistic lt max min mul ne neg not one_minus_square or polygamma population_count
+        pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+        shift_right_logical sign sin sinh sqrt square sub tan tanh xor""",
+    "products and reductions": """
+        dot_general conv_general_dilated fft argmax argmin cumlogsumexp cummax cummin cumprod cumsum
+        reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor
+        reduce_window_max reduce_window_min reduce_window_sum""",
+    "moving entries": """
+        broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather iota pad reshape rev
+        scatter scatter-add slice split squeeze stack tile top_k transpose unstack""",
+    "random numbers": """
+        random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap
+        threefry2x32""",
+    "identities": "copy name pvary reshard sharding_constraint stop_gradient",
+}
+_SAFE = CALLS.union(*map(str.split, _GROUPS.values()))
+"""Pure, with a derivative and a rule for `vmap`. What a call holds must be safe too."""
 
 
-def why_stepwise(jaxpr: Jaxpr, arrays: Sequence[Any], carried: int, steps: Any) -> str | None:
-    """Why running a step twice, or for a block at once, would change what it does or costs."""
-    if any(map(jax.export.is_symbolic_dim, [steps, *(n for a in arrays for n in jnp.shape(a))])):
-        return "the shapes are symbolic"
+def why_stepwise(jaxpr: Jaxpr, carried: int) -> str | None:
+    """Why a step whose first `carried` inputs are its state is not known to be safe."""
+    return next(_objections(jaxpr, carried), None)
+
+
+def _objections(jaxpr: Jaxpr, carried: int) -> Iterator[str]:
     eqns = list(walk(jaxpr.eqns))
+    sizes = (n for v in [*jaxpr.constvars, *jaxpr.invars] for n in aval(v).shape)
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        yield "the shapes are symbolic"
     if jaxpr.effects:
-        return "the step has side effects"
-    if eqn := next(filter(_changes_under_vmap, eqns), None):
-        return f"the step's {eqn.primitive.name} must run one step at a time"
-    if _has_rule_for_weights(jaxpr):
-        return "the step has a custom_vjp of its weights"
-    if _writes_into_buffer(eqns, {aval(v).shape for v in jaxpr.invars[:carried]}):
-        return "the step makes small writes to a large carry"
-    return "the step mixes kinds of mesh axes" if _mixes_kinds_of_axes(eqns) else None
+        yield "the step has side effects"
+    yield from _unknown(eqns)
+    for eqn in (eqn for eqn in eqns if eqn.primitive.name in RULES):
+        rule, name = trace_rule(eqn), eqn.primitive.name.removesuffix("_call")
+        if rule is None or rule.effects or any(_unknown(list(walk(rule.jaxpr.eqns)))):
+            yield f"the rule of a {name} must run one step at a time"
+        elif not (is_linear(eqn, rule) and has_same_results(eqn, rule)):
+            yield f"the rule of a {name} is not linear, or has results of its own"
+    if buffers(jaxpr, carried):
+        yield "the step makes small writes to a large carry"
+    # A value from a part with automatic mesh axes cannot be stored among explicit ones.
+    meshes = {aval(v).sharding.mesh for e in eqns for v in e.outvars}
+    if len({m.axis_types for m in meshes if m.explicit_axes or m.auto_axes}) > 1:
+        yield "the step mixes kinds of mesh axes"
 
 
-def _changes_under_vmap(eqn: JaxprEqn) -> bool:
-    """A branch takes both sides, `rbg` draws other bits, and a sharded lookup has no gradient."""
-    name, has_rbg = eqn.primitive.name, any("rbg" in str(aval(a).dtype) for a in eqn.invars)
-    split_lookup = name == "gather" and is_sharded(eqn)
-    return name in ("cond", "pure_callback", "ffi_call") or has_rbg or split_lookup
-
-
-def _has_rule_for_weights(jaxpr: Jaxpr) -> bool:
-    """Out of the loop, a `custom_vjp` of weights alone would see only the cotangents' sum."""
-    varying = Graph(jaxpr.eqns).reached(jaxpr.invars)
-
-    def leaves_loop(eqn: JaxprEqn) -> bool:
-        fixed = [v not in varying for v in variables(eqn.invars)]
-        has_rule = [e.primitive.name == "custom_vjp_call" for e in walk([eqn])]
-        return all(fixed) if has_rule[0] else any(has_rule) and any(fixed)
-
-    return any(map(leaves_loop, jaxpr.eqns))
-
-
-def _writes_into_buffer(eqns: list[JaxprEqn], carried: set[tuple[int, ...]]) -> bool:
-    """A carry that only takes small writes would be copied whole at each step, to be saved."""
-    written, computed = set(), set()
+def _unknown(eqns: Sequence[JaxprEqn]) -> Iterator[str]:
+    """Only threefry keys draw the same under `vmap`, and a sharded lookup has no gradient there."""
     for eqn in eqns:
+        name, dtypes = eqn.primitive.name, [aval(v).dtype for v in [*eqn.invars, *eqn.outvars]]
+        extended = {str(t) for t in dtypes if jnp.issubdtype(t, jax.dtypes.extended)}
+        if name not in _SAFE or extended - {"key<fry>"} or (name == "gather" and is_sharded(eqn)):
+            yield f"the step's {name} must run one step at a time"
+
+
+def buffers(jaxpr: Jaxpr, carried: int) -> list[int]:
+    """The leaves of the carry that only take small writes. To save one is to copy it whole."""
+    written, computed = set(), set()
+    for eqn in walk(jaxpr.eqns):
         in_place = eqn.primitive.name.startswith(("dynamic_update_slice", "scatter"))
         if in_place and size_in_bytes(eqn.outvars) > 16 * size_in_bytes(eqn.invars[1:]):
             written.add(aval(eqn.outvars[0]).shape)
         elif not list(jaxprs_in_params(eqn.params)):
-            computed.update(aval(v).shape for v in eqn.outvars)
-    return not carried.isdisjoint(written - computed)
-
-
-def _mixes_kinds_of_axes(eqns: list[JaxprEqn]) -> bool:
-    """A value from a part with automatic mesh axes cannot be stored among explicit ones."""
-    meshes = {aval(v).sharding.mesh for e in eqns for v in e.outvars}
-    return len({m.axis_types for m in meshes if m.explicit_axes or m.auto_axes}) > 1
+            computed.update(getattr(v.aval, "shape", None) for v in eqn.outvars)
+    return [i for i in range(carried) if aval(jaxpr.invars[i]).shape in written - computed]

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jax_bptt.cells import StateSpace
+from jax_bptt.engine.precision import full_precision
 from jax_bptt.identification import recordings
-from jax_bptt.identification.plant import Members, Plant, Scores, full_precision
+from jax_bptt.identification.plant import Members, Plant, Scores
 from jax_bptt.identification.problem import Candidate, Problem
 from jax_bptt.identification.recordings import Scaling, Stretch
 from jax_bptt.identification.search import Search

@@ -12,6 +12,7 @@ from jax import Array
 
 from jax_bptt.analysis.least_squares import least_squares
 from jax_bptt.cells.base import Params
+from jax_bptt.engine.precision import full_precision
 from jax_bptt.identification import clock
 from jax_bptt.identification.recordings import Scaling, by_names, columns, shifted, unbroken
 from jax_bptt.network import shapes
@@ -22,11 +23,6 @@ from jax_bptt.training.description import describe, rebuild
 
 WARMUP = 50
 _FAR, _LOST = 100, 1e4  # In standard deviations of the recorded outputs.
-
-
-def full_precision() -> Any:
-    """Accelerators would round products to three digits or so, and with that a slow pole to 1."""
-    return jax.default_matmul_precision("highest")
 
 
 class Scores(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
+from jax_bptt.engine.precision import full_precision
 from jax_bptt.identification import guesses
 from jax_bptt.identification.guesses import Linear
-from jax_bptt.identification.plant import full_precision
 from jax_bptt.identification.problem import Candidate, Problem
 from jax_bptt.identification.recordings import Stretch
 

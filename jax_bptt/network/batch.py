@@ -1,6 +1,7 @@
 """A batch of sequences, and the checks of its arrays."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,15 @@ import numpy as np
 from jax.core import Tracer
 
 
-class Batch(NamedTuple):
+class _Fields(NamedTuple):
+    inputs: Any
+    targets: Any
+    lengths: Any = None
+    resets: Any = None
+    weights: Any = None
+
+
+class Batch(_Fields):
     """Sequences with their targets. It is a pytree.
 
     Attributes:
@@ -22,11 +31,18 @@ class Batch(NamedTuple):
             whose weight is zero does not count, just as one without a target.
     """
 
-    inputs: Any
-    targets: Any
-    lengths: Any = None
-    resets: Any = None
-    weights: Any = None
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        raise TypeError("A Batch is a tuple of five fields. For its rows, use len(batch.inputs).")
+
+    def __bool__(self) -> bool:
+        return True
+
+    @classmethod
+    def _make(cls, iterable: Iterable[Any]) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """`_replace` calls it, and the original asks for the length."""
+        return cls(*iterable)
 
 
 def as_array(name: str, x: Any) -> Any:
@@ -45,6 +61,17 @@ def as_array(name: str, x: Any) -> Any:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, np.bool_)):
         raise ValueError(f"{name} must be an array of real numbers, but has dtype {array.dtype}.")
     return array
+
+
+def require_one_array(inputs: Any) -> None:
+    """Rows have at most two axes. Parts that have the batch and time are several inputs."""
+    parts = [getattr(x, "shape", ()) for x in inputs] if isinstance(inputs, tuple | list) else []
+    is_several = len({shape[:2] for shape in parts}) == 1 and any(len(shape) > 2 for shape in parts)
+    if is_several or isinstance(inputs, Mapping):
+        raise ValueError(
+            f"inputs must be one array, but is a {type(inputs).__name__} of several. Join them "
+            "along their last axis, as in np.concatenate([first, second], -1)."
+        )
 
 
 def _as_plain_array(x: Any) -> Any:

@@ -1,15 +1,15 @@
 """The loss of a network on a batch, its gradient, and its adjoint."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_bptt.cells.base import Params, State, float_dtype
+from jax_bptt.cells.base import Params, State, working_dtype
 from jax_bptt.losses import squared_error
 from jax_bptt.network.batch import Batch
+from jax_bptt.network.compiling import Compiled
 from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective, Penalty
@@ -53,10 +53,17 @@ def value_and_grad(
     """
     objective = Objective(model, loss, method, penalty, mesh)
     params = reachable(objective.mesh, params)
-    return _value_and_grad(objective, params, objective.checked(params, batch, state), key)
+    return _call(_value_and_grad, objective, params, batch, state, key)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def _call(
+    code: Compiled, objective: Objective, params: Params, batch: Batch, state: State, key: Any
+) -> Any:
+    examples = objective.checked(params, batch, state)
+    return code(objective, objective.meaning(params, examples), params, examples, key)
+
+
+@Compiled
 def _value_and_grad(
     objective: Objective, params: Params, examples: Examples, key: Array | None
 ) -> tuple[Array, Params]:
@@ -74,11 +81,10 @@ def evaluate(
     key: Array | None = None,
 ) -> Array:
     """The value of `value_and_grad` alone, from a forward pass that keeps no outputs."""
-    objective = Objective(model, loss)
-    return _evaluate(objective, params, objective.checked(params, batch, state), key)
+    return _call(_evaluate, Objective(model, loss), params, batch, state, key)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@Compiled
 def _evaluate(objective: Objective, params: Params, examples: Examples, key: Any) -> Array:
     return objective.evaluate(params, examples, key).totals.mean()
 
@@ -96,7 +102,7 @@ def adjoint(
     """delta(k): minus the total derivative of the loss by the state after step k.
 
     There is one entry per recurrent layer, shaped like its state, with leaves
-    (batch, time, ...). The arguments are those of `value_and_grad`.
+    (batch, time, ...), in float32 or better. The arguments are those of `value_and_grad`.
 
     Examples:
         >>> model = jb.Network(jb.Elman(1, activation=lambda z: z, bias=False), jb.Last())
@@ -105,17 +111,19 @@ def adjoint(
         >>> print(jb.adjoint(model, params, batch, lambda y, _: y)[0].ravel())
         [-0.25 -0.5  -1.  ]
     """
-    objective = Objective(model, loss, method)
-    return _adjoint(objective, params, objective.checked(params, batch, state), key)
+    return _call(_adjoint, Objective(model, loss, method), params, batch, state, key)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@Compiled
 def _adjoint(objective: Objective, params: Params, examples: Examples, key: Any) -> Any:
     def minus_loss(nudges: Any) -> Array:
         nudged = examples._replace(sequences=examples.sequences._replace(nudges=nudges))
         return -objective.evaluate(params, nudged, key).totals.mean()
 
     batch, steps, _ = examples.sequences.inputs.shape
-    state, dtype = objective.model.initial_state(params, batch), float_dtype(params)
-    zeros = jax.tree.map(lambda x: jnp.zeros((batch, steps, *x.shape[1:]), dtype), state)
-    return jax.grad(minus_loss)(zeros)
+
+    def zeros(x: Array) -> Array:
+        dtype = x.dtype if jnp.iscomplexobj(x) else working_dtype(params)
+        return jnp.zeros((batch, steps, *x.shape[1:]), dtype)
+
+    return jax.grad(minus_loss)(jax.tree.map(zeros, objective.model.initial_state(params, batch)))

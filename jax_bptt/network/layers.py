@@ -97,7 +97,8 @@ class Last(Layer):
     """Keep each sequence's last step. From here on, arrays are (batch, features).
 
     Straight after `Bidirectional` (or with `Dropout` between), it keeps the last
-    step of each direction, so that both halves have seen the whole sequence.
+    step of each direction, so that both halves have seen the whole sequence. With
+    `resets`, both have seen the row's last episode, and nothing before it.
     """
 
     def output_size(self, params: Params, input_size: int) -> int:

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 
 from jax_bptt.cells.base import Cell, Layer, Params, State, cast_floats, float_dtype
+from jax_bptt.engine.precision import widened
 from jax_bptt.network import batch as checks
 from jax_bptt.network import shapes
+from jax_bptt.network.compiling import Compiled, is_built_in, meaning_of_layers
 from jax_bptt.network.layers import Bidirectional, Embed, Last, Stateless
 from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.sharding import like_inputs
@@ -20,6 +22,8 @@ from jax_bptt.network.unroll import is_recurrent, row_keys, unroll
 
 _OUTPUTS = Readout(lambda params, y, states, live, now: y, lambda y, live, row: y)
 _STATES = Readout(lambda params, y, states, live, now: states, lambda y, live, row: None)
+_MOST_TOKENS_PER_STEP = 64
+_TOKENS = " Before Embed, Network.init takes the number of tokens in one step, which is usually 1."
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -43,11 +47,25 @@ class Network:
         _check_layers(layers)
         object.__setattr__(self, "layers", layers)
 
+    def __init_subclass__(cls) -> None:
+        for name in ("apply", "states", "initial_state"):
+            if getattr(cls, name) is not getattr(Network, name):
+                raise TypeError(
+                    f"{cls.__name__} overrides Network.{name}, but training, saving and the "
+                    "analyses work on the layers and would ignore it. Put the change into a "
+                    "cell, an activation or the loss, or into a function that calls the network."
+                )
+
     def init(self, key: Array, input_size: int, dtype: Any = None) -> Params:
         """Initial weights for inputs of `input_size` features, by default in JAX's float dtype."""
         if not isinstance(input_size, int | np.integer) or input_size < 0:
             raise ValueError(f"input_size must be the number of features, but got {input_size!r}.")
-        return shapes.initial_weights(self.layers, key, int(input_size), dtype)[0]
+        first, settings = self.layers[0], (self.layers, int(input_size), dtype)
+        if isinstance(first, Embed) and input_size == first.count > _MOST_TOKENS_PER_STEP:
+            raise ValueError(f"input_size is {input_size}, the size of the vocabulary.{_TOKENS}")
+        if all(map(is_built_in, self.layers)):
+            return _initial_weights(*settings, key)[0]
+        return jax.jit(functools.partial(shapes.initial_weights, *settings))(key)[0]
 
     def apply(
         self,
@@ -62,7 +80,7 @@ class Network:
         """The outputs (batch, time, features), and the state after each row's last step.
 
         Args:
-            params: the weights. The network computes in their dtype.
+            params: the weights. The results have their dtype.
             inputs: (batch, time, features).
             state: the state to start from, such as the last call's.
             lengths: (batch,). Later steps keep the state, output zero and have no gradient.
@@ -71,7 +89,7 @@ class Network:
             method: how to run it, and how `jax.grad` differentiates it.
         """
         data = checked_sequences(self, params, inputs, state, lengths, resets)
-        return _run(self, params, data, key, method, _OUTPUTS)
+        return self._run(params, data, key, method, _OUTPUTS)
 
     def states(
         self,
@@ -88,7 +106,7 @@ class Network:
         The arguments are those of `apply`.
         """
         data = checked_sequences(self, params, inputs, state, lengths, resets)
-        return _run(self, params, data, key, method, _STATES)[0]
+        return self._run(params, data, key, method, _STATES)[0]
 
     def initial_state(self, params: Params, batch_size: int) -> State:
         """The state that `apply` starts from when it is given none."""
@@ -101,6 +119,12 @@ class Network:
 
         return tuple(of(*pair) for pair in zip(self.layers, params) if is_recurrent(pair[0]))
 
+    def _run(
+        self, params: Params, data: Sequences, key: Any, method: Method, readout: Readout
+    ) -> tuple[Any, State]:
+        meaning = *meaning_of_layers(self.layers, params, data.inputs.shape[2]), method, readout
+        return _run((self, method, readout), meaning, params, data, key)
+
 
 def checked_sequences(
     model: Network, params: Params, inputs: Any, state: State, lengths: Any, resets: Any
@@ -109,6 +133,7 @@ def checked_sequences(
     first = model.layers[0]
     if isinstance(first, Embed) and isinstance(inputs, np.ma.MaskedArray):
         inputs = np.where(inputs.mask, np.int8(-1), inputs.data)  # No token, except as padding.
+    checks.require_one_array(inputs)
     inputs = checks.as_array("inputs", inputs)
     if isinstance(first, Embed) and jnp.ndim(inputs) == 2:
         inputs = inputs[..., None]
@@ -121,6 +146,8 @@ def checked_sequences(
         raise ValueError(
             f"These params are for inputs with {size} features, but inputs has shape "
             f"{inputs.shape}, which is (batch, time, features)."
+            + _TOKENS
+            * isinstance(first, Embed)
         )
     lengths, resets = checks.checked_timing(inputs.shape, lengths, resets)
     if isinstance(first, Embed):
@@ -130,13 +157,20 @@ def checked_sequences(
     return Sequences(inputs, lengths, resets, state=state)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4, 5))
+_initial_weights = jax.jit(shapes.initial_weights, static_argnums=(0, 1, 2))
+
+
+@Compiled
 def _run(
-    model: Network, params: Params, data: Sequences, key: Any, method: Method, readout: Readout
+    settings: tuple[Network, Method, Readout], params: Params, data: Sequences, key: Any
 ) -> tuple[Any, State]:
+    model, method, readout = settings
+
     def run(params: Params, data: Sequences) -> tuple[Any, State]:
-        results = method.run(unroll(model.layers, params, data, method, readout), params)
-        return results.each_step if results.at_end is None else results.at_end, results.state
+        wide = widened(params)
+        results = method.run(unroll(model.layers, wide, data, method, readout), wide)
+        outputs = results.each_step if results.at_end is None else results.at_end
+        return cast_floats((outputs, results.state), float_dtype(params))
 
     data = data._replace(keys=row_keys(key, data.inputs.shape[0]))
     return like_inputs(data.inputs, run, by_row=True)(params, data)
@@ -171,13 +205,25 @@ def _check_tokens(layer: Embed, tokens: Any, lengths: Any) -> None:
 
 
 def _checked_state(model: Network, params: Params, state: State, batch: int) -> State:
-    expected = _state_types(model, params, batch)
+    expected = state_types(model, params, batch)
     if shapes.leaf_shapes(state) != shapes.leaf_shapes(expected):
         raise ValueError(
             f"state must have the shapes {jax.tree.map(jnp.shape, expected)}, one entry per "
             f"recurrent layer with the batch first, but has {jax.tree.map(jnp.shape, state)}."
         )
+    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(expected))
+    if any(jnp.iscomplexobj(x) and not jnp.iscomplexobj(own) for x, own in pairs):
+        raise ValueError("state has complex numbers where the cell's initial_state has real ones.")
     return jax.tree.unflatten(jax.tree.structure(expected), jax.tree.leaves(state))
 
 
-_state_types = jax.jit(Network.initial_state, static_argnums=(0, 2)).eval_shape
+def state_types(model: Network, params: Params, batch: int) -> State:
+    """The shapes and dtypes of `model.initial_state`."""
+    leaves, structure = jax.tree.flatten(params)
+    return _state_types(model, structure, tuple(map(jax.typeof, leaves)), batch)
+
+
+@functools.lru_cache(maxsize=256)
+def _state_types(model: Network, structure: Any, types: tuple[Any, ...], batch: int) -> State:
+    leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
+    return jax.eval_shape(lambda p: model.initial_state(p, batch), structure.unflatten(leaves))

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State, cast_floats, float_dtype
+from jax_bptt.cells.base import Params, State, float_dtype, working_dtype
+from jax_bptt.engine.precision import widened
 from jax_bptt.losses import squared_error
 from jax_bptt.network import rtrl, scoring
 from jax_bptt.network.batch import Batch
+from jax_bptt.network.compiling import meaning_of_layers, own
 from jax_bptt.network.layers import Last
 from jax_bptt.network.methods import BPTT, Method
-from jax_bptt.network.model import Network, checked_sequences
+from jax_bptt.network.model import Network, checked_sequences, state_types
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.shapes import output_shape
 from jax_bptt.network.sharding import Devices, as_mesh, like_inputs, over_rows, reachable
@@ -96,6 +98,19 @@ class Objective:
         examples = Examples(data, *scoring.checked_targets(self.loss, shape, *given))
         return reachable(self.mesh, examples)
 
+    def meaning(self, params: Params, examples: Examples) -> tuple[Any, ...]:
+        """What it computes now on such examples: the loss, the penalty, then the rest."""
+        layers, inputs, targets = self.model.layers, examples.sequences.inputs, examples.targets
+        *steps, size = output_shape(layers, inputs.shape)
+        output = jax.ShapeDtypeStruct((size,), working_dtype(params))
+        dtype = jax.dtypes.canonicalize_dtype(targets.dtype)
+        target = jax.ShapeDtypeStruct(targets.shape[len(steps) :], dtype)
+        loss, penalty = scoring.meaning_of_loss(self.loss, output, target), None
+        if self.penalty is not None:
+            penalty = own(self.penalty, _of_one_row, params, state_types(self.model, params, 1))
+        meanings = meaning_of_layers(layers, params, inputs.shape[2])
+        return loss, penalty, *meanings, self.method, self.mesh
+
     def evaluate(self, params: Params, examples: Examples, key: Array | None = None) -> Evaluation:
         """The forward pass alone."""
 
@@ -116,12 +131,11 @@ class Objective:
             # Devices that weight their own means by their counts need meet only once.
             own, state, grads = self._gradient(params, examples, lambda own: own)
             count = own.count.astype(own.loss.dtype)
-            weighted = optax.tree.scale(count, cast_floats(grads, count.dtype))
-            loss, count, weighted = total((own.loss, count, weighted))
-            mean = optax.tree.scale(1 / jnp.maximum(count, 1), weighted)
-            return Evaluation(Totals(loss, count), state, optax.tree.cast_like(mean, grads))
+            loss, count, weighted = total((own.loss, count, _scaled(count, grads)))
+            return Evaluation(Totals(loss, count), state, _scaled(1 / count.clip(1), weighted))
 
-        return self._on_devices(local, params, examples, key)
+        found = self._on_devices(local, params, examples, key)
+        return found._replace(grads=optax.tree.cast_like(found.grads, params))
 
     def _gradient(
         self, params: Params, examples: Examples, total: Callable[[Totals], Totals]
@@ -158,7 +172,7 @@ class Objective:
             # Past its length, a row's states must not reach the gradient, even as 0 times NaN.
             states = jax.tree.map(lambda x: jnp.where(live, x, jax.lax.stop_gradient(x)), states)
             value = jnp.where(live, jnp.sum(self.penalty(params, states)), 0)
-            value = value.astype(scoring.sum_dtype(dtype))
+            value = value.astype(dtype)
             return totals._replace(penalty=value, live=live.astype(jnp.int32))
 
         readout = Readout(each_step, score, holds_state=holds_state)
@@ -172,7 +186,7 @@ class Objective:
     def _on_devices(
         self, local: Callable[..., Evaluation], params: Params, examples: Examples, key: Any
     ) -> Evaluation:
-        data = examples.sequences
+        data, params = examples.sequences, widened(params)
         data = data._replace(keys=row_keys(key, len(data.inputs)))
         if self.mesh is None:
             alone = like_inputs(data.inputs, lambda *given: local(*given, lambda x: x), False)
@@ -182,6 +196,14 @@ class Objective:
             data = data._replace(lengths=jnp.full(len(data.inputs), data.inputs.shape[1], "int32"))
         by_row = Evaluation(False, True, False)  # pyright: ignore[reportArgumentType]
         return over_rows(self.mesh, local, by_row, params, examples._replace(sequences=data))
+
+
+def _of_one_row(penalty: Penalty, params: Params, states: State) -> Array:
+    return penalty(*widened((params, jax.tree.map(lambda x: x[0], states))))
+
+
+def _scaled(factor: Array, tree: Any) -> Any:
+    return jax.tree.map(lambda x: factor.astype(x.dtype) * x, tree)
 
 
 def add_up(*parts: Totals | None) -> Totals:

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jax_bptt.cells.base import Params
 from jax_bptt.engine import parallel
-from jax_bptt.engine.flat import from_vector, is_float, to_vector
+from jax_bptt.engine.flat import from_vector, is_inexact, to_vector
+from jax_bptt.engine.precision import full_precision
 from jax_bptt.network.methods import Method, summed
 from jax_bptt.network.system import System
 
@@ -23,7 +24,8 @@ class Parallel(Method):
 
     The result is the sequential one to rounding. Where Newton's method does not
     converge, as in a chaotic network, the batch runs sequentially instead. So does
-    a state that has integers or 16-bit floats, in which convergence cannot be told.
+    a state that has integers, in which convergence cannot be told. For the same reason
+    its products are in full precision on any device.
 
     It holds an n by n Jacobian for each step and row, where n is the size of the
     whole state, and refuses more than 2^28 entries in all.
@@ -36,13 +38,13 @@ class Parallel(Method):
         True
     """
 
+    @full_precision()
     def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
         (batch, steps), leaves = system.shape, jax.tree.leaves(start)
         sequential = functools.partial(super()._scan, system, params, start, total)
-        precise = all(is_float(x) and x.dtype.itemsize >= 4 for x in leaves)
-        if not (batch and steps and leaves and precise):
+        if not (batch and steps and leaves and all(map(is_inexact, leaves))):
             return sequential()
-        size = sum(x.size for x in leaves) // batch
+        size = jax.eval_shape(to_vector, start).size // batch
         if batch * steps * size**2 > MAX_JACOBIAN_ENTRIES:
             raise ValueError(
                 f"Parallel would hold {batch} x {steps} Jacobians of {size} by {size}, past its "

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jax_bptt.cells.base import Layer, Params
-from jax_bptt.engine.flat import from_vector, to_vector
+from jax_bptt.engine.flat import as_gradient, from_vector, to_vector
 from jax_bptt.engine.sensitivities import Dynamics
 from jax_bptt.network.layers import Bidirectional
 from jax_bptt.network.methods import Method
@@ -49,7 +48,7 @@ def require_causal(layers: Sequence[Layer]) -> None:
 
 def require_room(params: Params, state: int) -> None:
     """Refuse to carry the sensitivities of so many state values, if they would not fit."""
-    weights = sum(jnp.size(w) for w in jax.tree.leaves(params))
+    weights = jax.eval_shape(to_vector, params).size
     if state * weights > MAX_SENSITIVITIES:
         raise ValueError(
             f"RTRL would carry the derivative of {state:,} state values by {weights:,} "
@@ -80,4 +79,4 @@ def gradient(system: System, params: Params, share: Callable[[Any], Array]) -> P
     total = dynamics.total(
         lambda _, J: J.sum((0, 1)), to_vector(params), system.rows, system.series
     )
-    return from_vector(total, params)
+    return as_gradient(total, params)

@@ -1,34 +1,40 @@
 """Which targets count, and what they cost."""
 
 import functools
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_bptt.engine.graph import walk
 from jax_bptt.losses import binary_cross_entropy, cross_entropy, squared_error
 from jax_bptt.network import batch as checks
+from jax_bptt.network.compiling import is_built_in, own
+from jax_bptt.network.snapshots import cached_by_snapshot
 
+_BINARY = "binary_cross_entropy"
 Loss = Callable[[Array, Array], Array]
+
+
+class _Loss(NamedTuple):
+    """Whether a loss gives one value per step, and the cross entropies that it calls."""
+
+    is_scalar: bool
+    calls: frozenset[str]
 
 
 def score(loss: Loss, output: Array, live: Any, given: tuple[Array, Any]) -> tuple[Array, Array]:
     """One step's weighted loss, and 1 if the step counts."""
-    output = output.astype(sum_dtype(output.dtype))
     target = _cast_targets(loss, given[0], output.dtype)
-    whole = _returns_scalar(loss, len(output), target.shape, target.dtype)
+    whole = _study(loss, len(output), target.shape, target.dtype).is_scalar
     target, weight, counts = clean(output.dtype, live, target, given[1], whole)
     value = jnp.asarray(loss(output, target))
     value = jnp.where(counts, value if weight is None else weight * value, 0)
     return value.astype(output.dtype).sum(), counts.any().astype(jnp.int32)
-
-
-def sum_dtype(dtype: Any) -> Any:
-    """Losses are computed in float32 or better."""
-    return jnp.float64 if jnp.dtype(dtype).itemsize > 4 else jnp.float32
 
 
 def clean(
@@ -78,13 +84,13 @@ def checked_targets(
     advice = "" if targets.shape == allowed else _advice(loss, steps, targets)
     checks.expect_shape("targets", targets, allowed, meaning=meaning, advice=advice)
     each = targets.shape[len(steps) :]
-    whole = _returns_scalar(loss, size, each, targets.dtype)
+    whole, calls = _study(loss, size, each, targets.dtype)
     if weights is not None:
         allowed = [steps] if whole or not each else [steps, targets.shape]
         meaning = "as the loss gives one value per step" if whole else "per step or per output"
         checks.expect_shape("weights", weights, *allowed, meaning=meaning)
     if checks.is_concrete(targets, weights, lengths):
-        _check_values(loss, whole, output_shape, targets, weights, lengths)
+        _check_values(loss, _Loss(whole, calls), output_shape, targets, weights, lengths)
     return targets, weights
 
 
@@ -111,7 +117,7 @@ def counted(targets: Any, weights: Any, lengths: Any, has_time: bool) -> np.ndar
 
 
 def _check_values(
-    loss: Loss, whole: bool, output_shape: tuple[int, ...], targets: Any, weights: Any, lengths: Any
+    loss: Loss, kind: _Loss, output_shape: tuple[int, ...], targets: Any, weights: Any, lengths: Any
 ) -> None:
     has_time, size = len(output_shape) == 3, output_shape[-1]
     if weights is not None:
@@ -122,30 +128,55 @@ def _check_values(
         return
     d, counts = np.asarray(targets), counted(targets, weights, lengths, has_time)
     missing = d != d
-    if loss is cross_entropy:
-        wrong = ((d < 0) | (d >= size) | (d != np.floor(d))) & ~missing
-        checks.refuse("targets", d, wrong & counts, f"be labels in 0..{size - 1}")
-    elif loss is binary_cross_entropy:
-        checks.refuse("targets", d, ((d < 0) | (d > 1)) & counts, "lie between 0 and 1")
-    elif whole:
+    ranges = {"cross_entropy": f"be labels in 0..{size - 1}", _BINARY: "lie between 0 and 1"}
+    for name in sorted(kind.calls):
+        wrong = (d < 0) | (d > 1 if name == _BINARY else (d >= size) | (d != np.floor(d)))
+        wrong &= counts & ~missing
+        if wrong.any() and not is_built_in(loss):
+            wrong = _gives_nan(loss, output_shape, np.where(missing, 1, d), wrong)
+        checks.refuse("targets", d, wrong, ranges[name])
+    if kind.is_scalar:
         entries = tuple(range(len(output_shape) - 1, d.ndim))
         partly = missing & ~missing.all(entries, keepdims=True)
         expected = "be whole or wholly missing at a step, unless the loss gives a value per output"
         checks.refuse("targets", d, partly & counts, expected)
 
 
-@functools.lru_cache(maxsize=64)
-def _returns_scalar(loss: Loss, size: int, target_shape: tuple[int, ...], dtype: Any) -> bool:
-    def value() -> Array:
-        output = jnp.zeros(size)
-        target = jnp.zeros(target_shape, jax.dtypes.canonicalize_dtype(dtype))
-        return jnp.asarray(loss(output, _cast_targets(loss, target, output.dtype)))
+def _gives_nan(loss: Loss, output_shape: tuple[int, ...], d: np.ndarray, suspect: Any) -> Any:
+    """The suspects that a loss does not shift or mask before it calls a cross entropy."""
+    axes = len(output_shape) - 1
+    values, first = np.unique(d[suspect], return_index=True)
+    extremes = [0, -1, (values != np.floor(values)).argmax()]
+    places, wrong = np.argwhere(suspect)[first[extremes]], np.zeros_like(suspect)
+    with jax.ensure_compile_time_eval():
+        output = jnp.zeros(output_shape[-1])
+        for place in map(tuple, places):
+            value = _one_step(loss, output, jnp.asarray(d[place[:axes]]))
+            wrong[place] = checks.is_concrete(value) and np.isnan(value).any()
+    return wrong
 
-    shape = jax.eval_shape(value).shape
-    if shape not in ((), target_shape):
+
+def meaning_of_loss(loss: Loss, output: Any, target: Any) -> Any:
+    """For one step's output and target of these types."""
+    return loss if is_built_in(loss) else own(loss, _one_step, output, target)
+
+
+def _one_step(loss: Loss, output: Array, target: Array) -> Array:
+    return jnp.asarray(loss(output, _cast_targets(loss, target, output.dtype)))
+
+
+@cached_by_snapshot
+def _study(loss: Loss, size: int, target_shape: tuple[int, ...], dtype: Any) -> _Loss:
+    output = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
+    target = jax.ShapeDtypeStruct(target_shape, jax.dtypes.canonicalize_dtype(dtype))
+    traced = jax.make_jaxpr(functools.partial(_one_step, loss))(output, target)
+    if (shape := traced.out_avals[0].shape) not in ((), target_shape):
         raise ValueError(
             f"The loss must return a scalar or one value per entry of the target, but for an "
             f"output of shape {(size,)} and a target of shape {target_shape} it returned {shape}. "
-            "Do the targets merely broadcast?"
+            "If one target serves several outputs, as in a quantile loss, return their sum. "
+            "Otherwise the targets merely broadcast, and have the wrong shape."
         )
-    return shape == ()
+    scopes = (str(eqn.source_info.name_stack) for eqn in walk(traced.jaxpr.eqns))
+    names = {name for scope in scopes for name in re.findall(r"\w+", scope)}
+    return _Loss(shape == (), frozenset(names & {"cross_entropy", _BINARY}))

@@ -15,21 +15,20 @@ from jax_bptt.network.layers import Last
 Layers = tuple[Layer, ...]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def initial_weights(layers: Layers, key: Array, size: int, dtype: Any) -> tuple[Params, Array]:
-    """The weights, and an empty array whose last axis has the size of the outputs."""
-    params = []
+def initial_weights(layers: Layers, size: int, dtype: Any, key: Array) -> tuple[Params, Any]:
+    """The weights, and empty arrays as wide as the inputs and as each layer's outputs."""
+    params, sizes = [], [size]
     for layer, own_key in zip(layers, jax.random.split(key, len(layers))):
-        params.append(cast_floats(layer.init(own_key, size), dtype or float))
-        size = layer.output_size(params[-1], size)
-    return tuple(params), jnp.zeros((0, size))
+        params.append(cast_floats(layer.init(own_key, sizes[-1]), dtype or float))
+        sizes.append(layer.output_size(params[-1], sizes[-1]))
+    return tuple(params), [jnp.zeros((0, size)) for size in sizes]
 
 
 @functools.lru_cache(maxsize=256)
-def _signature(layers: Layers, input_size: int) -> tuple[Params, dict[str, Any], int]:
+def _signature(layers: Layers, input_size: int) -> tuple[Params, dict[str, Any], list[int]]:
     key = jax.eval_shape(jax.random.key, 0)
-    params, outputs = initial_weights.eval_shape(layers, key, input_size, None)
-    return params, leaf_shapes(params), outputs.shape[1]
+    params, sizes = jax.eval_shape(lambda key: initial_weights(layers, input_size, None, key), key)
+    return params, leaf_shapes(params), [x.shape[1] for x in sizes]
 
 
 def params_like(layers: Layers, input_size: int) -> Params:
@@ -37,8 +36,12 @@ def params_like(layers: Layers, input_size: int) -> Params:
     return _signature(layers, input_size)[0]
 
 
+def input_sizes(layers: Layers, input_size: int) -> list[int]:
+    return _signature(layers, input_size)[2][:-1]
+
+
 def output_size(layers: Layers, input_size: int) -> int:
-    return _signature(layers, input_size)[2]
+    return _signature(layers, input_size)[2][-1]
 
 
 def output_shape(layers: Layers, input_shape: tuple[int, ...]) -> tuple[int, ...]:

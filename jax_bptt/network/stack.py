@@ -138,6 +138,7 @@ class Stack:
             states = _where(reset, self._initial(params), states)
         key = None if row.key is None else jax.random.fold_in(row.key, k)
         output, states = self.advance(params, states, inputs, key, nudges)
+        output = _real(output, self.dtype)
 
         held = None if carry.held is None else _where(live, states, carry.held)
         last = None if carry.last is None else _where(live, output, carry.last)
@@ -164,7 +165,7 @@ class Stack:
                     state = jax.tree.map(_nudge, state, nudges[len(new)])
                 new.append(cast_floats(state, self.dtype))
                 x = layer.output(weights, new[-1], x)
-        return x.astype(self.dtype), tuple(new)
+        return x, tuple(new)
 
     def _finish(
         self, readout: Readout, params: Params, row: _Row, carry: _Carry, data: Sequences
@@ -177,6 +178,7 @@ class Stack:
                 key = row.key if row.key is None else jax.random.fold_in(row.key, 2**32 - 1 - i)
                 x = layer.apply(weights, x, key)
         live = jnp.asarray(data.inputs.shape[1] > 0) if row.length is None else row.length > 0
+        x = _real(x, self.dtype)
         return readout.at_end(_where(live, x, jnp.zeros_like(x)), live, row.extra)
 
 
@@ -191,8 +193,17 @@ def _where(condition: Array | None, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
+def _real(output: Array, dtype: Any) -> Array:
+    if jnp.iscomplexobj(output):
+        raise ValueError(
+            "The network's outputs are complex, and must be real. Give the cell an `output` "
+            "method that returns real numbers, such as the state's real and imaginary parts."
+        )
+    return output.astype(dtype)
+
+
 def _nudge(x: Array, nudge: Array) -> Array:
-    return x + nudge if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return x + nudge if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 
 def _same_kind(cell: Cell, old: State, new: State) -> State:

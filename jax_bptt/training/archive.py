@@ -1,13 +1,10 @@
 """The one file format: an `.npz` with a JSON header. docs/files.md describes it."""
 
 import contextlib
-import hashlib
+import functools
 import json
 import os
-import shutil
 import uuid
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -39,10 +36,14 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     require_writable(path)
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    mode = target.stat().st_mode & 0o777 if target.exists() else None
+    opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
     try:
-        with partial.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
+        with open(partial, "xb", opener=opener) as file:
+            # The umask may have narrowed the old mode. Some file systems refuse to set it again.
+            if mode is not None:
+                with contextlib.suppress(OSError):
+                    partial.chmod(mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -65,12 +66,28 @@ def write(path: PathLike, kind: str, header: Mapping[str, Any], arrays: Mapping[
 
 def read(path: PathLike, *kinds: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays of a file of one of these kinds. No code in it runs."""
+    with _opened(path, kinds) as (header, archive):
+        # NumPy believes each array's own header, and may stop short of its checksum.
+        if broken := archive.zip.testzip():
+            raise ValueError(f"{broken} fails its checksum")
+        arrays = {name: archive[name] for name in archive.files if name != _HEADER}
+        arrays.update({n: arrays[n].view(jnp.dtype(t)) for n, t in header["dtypes"].items()})
+        return header, arrays
+
+
+def read_header(path: PathLike, *kinds: str) -> dict[str, Any]:
+    with _opened(path, kinds) as (header, _):
+        return header
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike, kinds: tuple[str, ...]) -> Iterator[tuple[dict[str, Any], Any]]:
     with open(path, "rb") as file, explaining_damage(path):
         if file.read(2) != b"PK":
             raise FileError(f"{path} is not a jax_bptt file: it is not an .npz archive.")
         file.seek(0)
         with np.load(file, allow_pickle=False) as archive:
-            header = json.loads(str(archive[_HEADER])) if _HEADER in archive else None
+            header = json.loads(archive[_HEADER].item()) if _HEADER in archive else None
             if not isinstance(header, dict) or header.get("format") != _FORMAT:
                 raise FileError(f"{path} is not a jax_bptt file: it has no header that says so.")
             if header["version"] > VERSION:
@@ -80,9 +97,7 @@ def read(path: PathLike, *kinds: str) -> tuple[dict[str, Any], dict[str, np.ndar
                 )
             if header["kind"] not in kinds:
                 raise FileError(f"{path} holds a {header['kind']}, not a {kinds[0]}.")
-            arrays = {name: archive[name] for name in archive.files if name != _HEADER}
-        arrays.update({n: arrays[n].view(jnp.dtype(t)) for n, t in header["dtypes"].items()})
-        return header, arrays
+            yield header, archive
 
 
 class FileError(ValueError):
@@ -96,10 +111,7 @@ def explaining_damage(path: PathLike) -> Iterator[None]:
         yield
     except FileError:
         raise
-    except (
-        *(zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError),
-        *(LookupError, TypeError, ValueError, AttributeError),
-    ) as error:
+    except Exception as error:
         raise FileError(f"{path} is cut off or damaged ({error!r}).") from error
 
 
@@ -122,12 +134,3 @@ def restore(prefix: str, template: Any, arrays: Mapping[str, np.ndarray]) -> Any
         should, has = expected.get(name, "absent"), found.get(name, "absent")
         raise FileError(f"The file does not fit: {name} should be {should}, but is {has}.")
     return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in expected])
-
-
-def digest(tree: Any) -> str:
-    """A hash of the arrays of a pytree."""
-    result = hashlib.sha256()
-    for x in map(np.ascontiguousarray, jax.tree.leaves(tree, is_leaf=lambda x: x is None)):
-        result.update(f"{x.dtype.name}{x.shape}".encode())
-        result.update(b"" if x.dtype == object else x.reshape(-1).view(np.uint8).data)
-    return result.hexdigest()

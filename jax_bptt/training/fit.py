@@ -1,9 +1,8 @@
 """A whole training job."""
 
-import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -12,18 +11,21 @@ import numpy as np
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params
-from jax_bptt.network.batch import Batch, as_array
+from jax_bptt.cells.base import Params, State
+from jax_bptt.engine.fingerprint import digest_of_arrays
+from jax_bptt.network.batch import Batch, as_array, require_one_array
 from jax_bptt.network.methods import Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices
 from jax_bptt.training import feeds
-from jax_bptt.training.archive import PathLike, digest
+from jax_bptt.training.archive import PathLike
+from jax_bptt.training.checkpoints import Checkpoint, owning
+from jax_bptt.training.identity import Identity
 from jax_bptt.training.job import Job, Judge, Run
 from jax_bptt.training.loop import Loop
-from jax_bptt.training.progress import Directory, Progress
+from jax_bptt.training.progress import Progress
 from jax_bptt.training.saving import model_header
 from jax_bptt.training.trainer import Trainer, key_or_default, trainer
 
@@ -40,6 +42,7 @@ def fit(
     directory: PathLike | None = None,
     *,
     params: Params = None,
+    state: State = None,
     method: Method | None = None,
     penalty: Penalty | None = None,
     mesh: Devices = None,
@@ -61,9 +64,11 @@ def fit(
         loss: as in `value_and_grad`; `squared_error` if not given.
         batch_size: the rows of a `Batch` to take per step, shuffled. All, if not given.
         validation: a `Batch`. The weights that do best on it are returned.
-        directory: checkpoint there every 15 seconds and on Ctrl-C. The same call resumes,
-            and ends bit for bit where an unbroken run ends.
+        directory: checkpoint there every 15 seconds, on Ctrl-C and on SIGTERM. The same call
+            resumes. On a CPU it ends bit for bit where an unbroken run ends.
         params: the weights to start from, in place of fresh ones.
+        state: the state x(0) to start each row from, in place of the cells' own. It has one
+            row that serves all, or one for each row of the data and of the validation batch.
         method: as in `value_and_grad`.
         penalty: as in `value_and_grad`. The validation loss leaves it out.
         mesh: as in `value_and_grad`.
@@ -76,6 +81,7 @@ def fit(
 
     Raises:
         Diverged: after ten steps in a row that are not finite, or if the run ends in such steps.
+        ValueError: for bad arguments, and if the gradient is zero everywhere from the start.
         Interrupted: on Ctrl-C. Like any other exception during training, it has the `run` so far.
 
     Examples:
@@ -90,54 +96,34 @@ def fit(
     _check_counts(steps, validation, validate_every=validate_every, **counts)
     key = key_or_default(key)
     weights_key, data_key, noise_key = jax.random.split(key, 3)
-    source = feeds.Maker(data, data_key) if callable(data) else data
-    features = _count_features(source(0) if isinstance(source, feeds.Maker) else source)
+    source = feeds.Maker(data, data_key, directory is not None) if callable(data) else data
+    features = _count_features(source)
     chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
     params = model.init(weights_key, features) if params is None else params
-    feed = _feed(chosen, params, source, batch_size, stream, data_key)
-    loop = Loop(chosen, feed)
-    state = loop.start(params, noise_key)
-    start = Progress(0, state, (np.zeros((0, 2), np.float32),), (), state.train.params)
-    judge = None if validation is None else Judge(chosen, params, validation, feed, validate_every)
+    loop = Loop(chosen, _feed(chosen, params, state, source, batch_size, stream, data_key))
+    start, judge = Progress(0, loop.start(params, noise_key)), None
+    if validation is not None:
+        held = feeds.checked_for_training(chosen.objective, params, validation, "validation", state)
+        judge = Judge(chosen, held, loop.feed, validate_every)
+    if directory is None:
+        return Job(loop, judge, None, start).run(steps, patience, progress)
 
-    store = None
-    if directory is not None:
-        identity = {
-            "data set": _digest(data) if isinstance(data, Batch) else None,
-            "validation set": validation and _digest(validation),
-            "validate_every": judge and judge.every,
-            "key": digest(jax.random.key_data(key)),
-            "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
-            **_optimizer_identity(chosen, state.train.params),
-        }
-        store = Directory(directory, model_header(model, features), identity, _opening(loop, start))
-        start = store.resume(start)
+    settings = {
+        "data set": feeds.digest_of_batch(data) if isinstance(data, Batch) else None,
+        "validation set": validation and feeds.digest_of_batch(validation),
+        "validate_every": judge and judge.every,
+        "key": digest_of_arrays(jax.random.key_data(key)),
+        "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
+        "state": digest_of_arrays(state),
+    }
+    with owning(directory):
+        maker = source if isinstance(source, feeds.Maker) else None
+        identity = Identity(loop, start, settings, maker)
+        checkpoint = Checkpoint(directory, model_header(model, features), identity)
+        start = checkpoint.resume(start)
         if start.step > steps:
             raise ValueError(f"{directory} holds a run of {start.step} steps, more than {steps}.")
-        if isinstance(source, feeds.Maker):
-            source.skip_to(start.step)
-    return Job(loop, feed, judge, store, start).run(steps, patience, progress)
-
-
-def _opening(loop: Loop, start: Progress) -> list[float]:
-    """The losses and gradient norms of the first steps, and how far they move the weights."""
-    now = start
-    with contextlib.suppress(feeds.Exhausted):
-        for step in range(feeds.FIRST_STEPS):
-            now = now.after(*loop.advance(now.state, step, 1))
-    moved = optax.tree.norm(optax.tree.sub(now.state.train.params, start.state.train.params))
-    records = np.concatenate(now.records).ravel()
-    return [*np.resize(records, 2 * feeds.FIRST_STEPS).tolist(), float(moved)]
-
-
-def _optimizer_identity(chosen: Trainer, params: Params) -> dict[str, str]:
-    """Its program can be compared only between the same versions, so the name has them."""
-    versions = f"jax {jax.__version__}, optax {optax.__version__}, {jax.default_backend()}"
-    return {f"optimizer ({versions})": digest(chosen.settings(jax.device_get(params)))}
-
-
-def _digest(batch: Batch) -> str:
-    return digest([as_array(name, x) for name, x in batch._asdict().items()])
+        return Job(loop, judge, checkpoint, start).run(steps, patience, progress)
 
 
 def _check_counts(steps: Any, validation: Batch | None, **optional: Any) -> None:
@@ -159,26 +145,48 @@ def _trainer(model: Network, optimizer: Any, **options: Any) -> Trainer:
     return optimizer
 
 
-def _count_features(batch: Any) -> int:
+def _count_features(source: Any) -> int:
+    batch = source(0) if isinstance(source, feeds.Maker) else source
     if not isinstance(batch, Batch):
         raise ValueError(
             "data must be a Batch(inputs, targets), or a function of a key that returns one, "
-            f"but got {type(batch).__name__}. For an iterator of them, give lambda key: next(it)."
+            f"but got {type(batch).__name__}. {_advice(batch)}"
         )
+    require_one_array(batch.inputs)
     shape = jnp.shape(as_array("inputs", batch.inputs))
     return shape[2] if len(shape) == 3 else 1
 
 
+def _advice(data: Any) -> str:
+    if isinstance(data, Iterator):
+        return "For an iterator of them, give lambda key: next(it)."
+    if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple | list):
+        return "For a pair of arrays, give jb.Batch(*pair)."
+    if isinstance(data, Iterable) and not hasattr(data, "shape"):
+        return (
+            "For a loader of pairs, such as a DataLoader, go through it with "
+            "pairs = (pair for _ in range(epochs) for pair in loader), and give "
+            "lambda key: jb.Batch(*next(pairs))."
+        )
+    return ""
+
+
 def _feed(
-    chosen: Trainer, params: Params, data: Any, rows: int | None, stream: int | None, key: Array
+    chosen: Trainer,
+    params: Params,
+    state: State,
+    data: Any,
+    rows: int | None,
+    stream: int | None,
+    key: Array,
 ) -> feeds.Feed:
     if not isinstance(data, Batch):
         if rows or stream:
             raise ValueError("batch_size and stream divide a Batch; a function makes its own.")
-        return feeds.Generated(chosen.objective, params, data)
+        return feeds.Generated(chosen.objective, params, data, state)
     if rows and stream:
         raise ValueError("A stream takes all rows at every step, so it has no batch_size.")
-    examples = feeds.checked_for_training(chosen.objective, params, data, "data")
+    examples = feeds.checked_for_training(chosen.objective, params, data, "data", state)
     if stream:
         return feeds.Stream(chosen.objective, params, examples, stream)
     return feeds.Shuffled(chosen.objective, examples, rows or sys.maxsize, key)

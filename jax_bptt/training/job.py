@@ -1,5 +1,6 @@
 """Driving the compiled loop: validation, checkpoints, progress, and how a run ends."""
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -12,15 +13,18 @@ import numpy as np
 from tqdm import tqdm
 
 from jax_bptt.cells.base import Params
-from jax_bptt.network.batch import Batch
+from jax_bptt.network.objective import Examples
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training import feeds
-from jax_bptt.training.loop import MOST_FAILURES, Loop
-from jax_bptt.training.progress import Directory, Progress
+from jax_bptt.training.checkpoints import Checkpoint, before_ending
+from jax_bptt.training.diagnosis import why_no_gradient
+from jax_bptt.training.loop import Loop
+from jax_bptt.training.progress import Progress
 from jax_bptt.training.trainer import Trainer
 
 CHECKPOINT_SECONDS = 15.0
 _DISPATCH_SECONDS = 0.25
+_IDLE_STEPS = 10
 
 
 class History(NamedTuple):
@@ -36,20 +40,23 @@ class Run(NamedTuple):
     """What `fit` returns.
 
     Attributes:
-        params: the weights that did best on validation, or else the last ones.
+        params: the weights that did best on validation, or else the last ones. After a
+            divergence they are from before the loss began to rise.
         history: the losses and gradient norms.
         step: the number of updates that led to `params`.
         stopped: why training ended.
+        last_params: the last weights, however they did on validation.
     """
 
     params: Params
     history: History
     step: int
     stopped: str
+    last_params: Params
 
 
 class Diverged(FloatingPointError):
-    """Training ran into NaN or infinity. `run` holds the last good weights and the history."""
+    """Training ran into NaN or infinity. `run` holds the weights from before, and the history."""
 
     def __init__(self, message: str, run: Run | None = None) -> None:
         super().__init__(message)
@@ -68,10 +75,9 @@ class Judge:
     """The validation loss, without dropout, noise or penalty."""
 
     def __init__(
-        self, chosen: Trainer, params: Params, batch: Batch, feed: feeds.Feed, every: int | None
+        self, chosen: Trainer, examples: Examples, feed: feeds.Feed, every: int | None
     ) -> None:
         objective = dataclasses.replace(chosen.objective, penalty=None)
-        examples = feeds.checked_for_training(objective, params, batch, "validation")
         size = math.prod(examples.sequences.inputs.shape[:2])
         # A forward pass takes about a third of a training step's time.
         usual = max(10, math.ceil(3 * size / max(feed.size, 1)))
@@ -79,38 +85,37 @@ class Judge:
         self._examples = replicate(objective.mesh, examples)
         self._loss = jax.jit(lambda params, x: objective.evaluate(params, x).totals.mean())
 
-    def scored(self, progress: Progress) -> Progress:
-        if progress.scores and progress.scores[-1][0] == progress.step:
-            return progress
-        return progress.scored(float(self._loss(progress.state.train.learned, self._examples)))
+    def loss(self, params: Params) -> float:
+        return float(self._loss(params, self._examples))
+
+    def scored(self, now: Progress) -> Progress:
+        return now if now.is_scored else now.scored(self.loss(now.state.train.learned))
 
 
-@dataclasses.dataclass
 class Job:
-    loop: Loop
-    feed: feeds.Feed
-    judge: Judge | None
-    store: Directory | None
-    now: Progress
+    """A run from `now` on."""
+
+    def __init__(
+        self, loop: Loop, judge: Judge | None, checkpoint: Checkpoint | None, now: Progress
+    ) -> None:
+        self.loop, self.feed, self.judge, self.checkpoint = loop, loop.feed, judge, checkpoint
+        self.now, self._is_stuck, self._has_gradient = now, False, False
 
     def run(self, steps: int, patience: int | None, show: bool) -> Run:
         try:
-            run = self._train_and_keep(steps, patience, show)
+            with before_ending(self._keep) if self.checkpoint else contextlib.nullcontext():
+                run = self._train_and_keep(steps, patience, show)
         except KeyboardInterrupt:
             message = f"at step {self.now.step}; this exception's .run has the weights"
-            raise Interrupted(message, _result(self.now, "interrupted")) from None
+            raise Interrupted(message, _as_run(self.now, "interrupted")) from None
         except Exception as error:
-            vars(error)["run"] = _result(self.now, "failed")
+            vars(error)["run"] = _as_run(self.now, "failed")
             error.add_note(f"At step {self.now.step}; this exception's .run has the weights.")
             raise
-        # One failure at the end may be one bad batch, if the batches differ.
-        if int(self.now.state.failures) > (self.now.step > 1 and not self.feed.is_constant):
+        if self._has_diverged():
             raise self._diverged()
-        if skipped := int(self.now.state.skipped):
-            warnings.warn(f"fit left out {skipped} updates that were not finite.", stacklevel=3)
-        if self.judge and run.step == 0 < self.now.step:
-            message = "No validation beat the first, so fit returns the weights it started from."
-            warnings.warn(message, stacklevel=3)
+        for remark in self._remarks(run):
+            warnings.warn(remark, stacklevel=3)
         return run
 
     def _train_and_keep(self, steps: int, patience: int | None, show: bool) -> Run:
@@ -118,27 +123,28 @@ class Job:
         try:
             with progress_bar(show, total=steps, initial=self.now.step, unit="step") as bar:
                 stopped = self._train(steps, patience, bar)
+            self._require_gradient()
             # This last validation is not resumed from, so the run can go on as a longer one would.
             end = self.judge.scored(self.now) if self.judge else self.now
-            return _result(end, stopped)
+            return _as_run(end, stopped)
         finally:
-            # A run that was failing is not kept, so the last sound checkpoint stays.
-            if self.store and (self.now.step and int(self.now.state.failures) < MOST_FAILURES):
-                self.store.keep(self.now, (end or self.now).result[0])
+            self._keep(end)
 
     def _train(self, steps: int, patience: int | None, bar: tqdm) -> str:
         count, kept_at = 1, time.monotonic()
         while True:
             if self.judge and self.now.step % self.judge.every == 0:
                 self.now = self.judge.scored(self.now)
-            if patience and len(self.now.scores) - 1 - self.now.best_index >= patience:
+            if patience and self.now.best and self.now.best.tries >= patience:
                 return f"no better validation loss in {patience} tries"
             if self.feed.is_constant and (reason := self.loop.trainer.reason(self.now.state.train)):
                 return reason
-            if self.now.step >= steps or int(self.now.state.failures) >= MOST_FAILURES:
+            if self.now.step >= steps or self.now.is_failing:
                 return f"took all {steps} steps"
-            if self.store and time.monotonic() - kept_at >= CHECKPOINT_SECONDS:
-                self.store.keep(self.now, self.now.result[0])
+            if self.now.step >= max(self.feed.per_pass, _IDLE_STEPS):
+                self._require_gradient()
+            if time.monotonic() - kept_at >= CHECKPOINT_SECONDS:
+                self._keep()
                 kept_at = time.monotonic()
 
             step, began = self.now.step, time.monotonic()
@@ -151,11 +157,45 @@ class Job:
             self.now = self.now.after(state, records)
             rate = len(records) / max(time.monotonic() - began, 1e-6)
             count = math.ceil(rate * _DISPATCH_SECONDS) if jax.process_count() == 1 else 16
-            best = {"best": self.now.scores[self.now.best_index][1]} if self.now.scores else {}
+            best = {"best": self.now.best.loss} if self.now.best else {}
             bar.set_postfix({"loss": float(records[-1, 0]), **best}, refresh=False)
             bar.update(len(records))
 
+    def _keep(self, end: Progress | None = None) -> None:
+        """A run that cannot go on is not kept, so that its directory is free for a mended one."""
+        now = self.now
+        if self.checkpoint and now.step and not (self._is_stuck or self._has_diverged()):
+            self.checkpoint.keep(now, (end or now).result[0])
+
+    def _require_gradient(self) -> None:
+        if self._has_gradient:
+            return
+        (losses, norms), state = np.concatenate(self.now.records).T, self.now.state
+        self._has_gradient = bool(norms.any())
+        if self._has_gradient or not losses.any():
+            return
+        if self.loop.trainer.follows_gradient(state.train):
+            self._is_stuck = True
+            raise ValueError(
+                f"The network cannot learn: its gradient was zero everywhere in all {len(norms)} "
+                f"steps. {why_no_gradient(self.loop, state)}"
+            )
+
+    def _has_diverged(self) -> bool:
+        """One failure at the end may be one bad batch, if the batches differ and all was well."""
+        now = self.now
+        if (failures := int(now.state.failures)) != 1:
+            return failures > 1
+        usual = max(abs(now.records[0][0, 0]), abs(float(now.state.trend.least)))
+        return now.step == 1 or self.feed.is_constant or float(now.state.trend.mean) > 1e3 * usual
+
     def _diverged(self) -> Diverged:
+        run, trend = _as_run(self.now, "diverged"), self.now.state.trend
+        best = self.now.best
+        if not (self.judge and best) or self.judge.loss(trend.params) < best.loss:
+            run = run._replace(params=trend.params, step=int(trend.step))
+        if self.checkpoint:
+            self.checkpoint.amend(run.params)
         step = self.now.step - int(self.now.state.failures)
         advice = (
             "Try a smaller learning rate, optax.clip_by_global_norm, or scaling the inputs "
@@ -167,20 +207,36 @@ class Job:
             advice = str(error)
         return Diverged(
             f"Training diverged at step {step}: the loss or the update was not finite. {advice} "
-            "This exception's .run.params holds the last good weights.",
-            _result(self.now, "diverged"),
+            f"This exception's .run.params holds the weights of step {run.step}.",
+            run,
         )
+
+    def _remarks(self, run: Run) -> list[str]:
+        remarks, (losses, norms, *_) = [], run.history
+        if skipped := int(self.now.state.skipped):
+            remarks.append(f"fit left out {skipped} updates that were not finite.")
+        if self.judge and run.step == 0 < self.now.step:
+            remarks.append(
+                "No validation beat the first, so run.params are the weights it started from. "
+                "The trained ones are run.last_params."
+            )
+        since = int(np.flatnonzero(norms).max(initial=-1)) + 1
+        if 0 < since <= len(norms) - max(self.feed.per_pass, _IDLE_STEPS) and losses[since:].all():
+            remarks.append(
+                f"The gradient has been zero everywhere since step {since}, though the loss is "
+                "not. Too large an update may have killed or saturated all units."
+            )
+        return [*remarks, *self.feed.remarks(self.now.step)]
+
+
+def _as_run(now: Progress, stopped: str) -> Run:
+    (loss, grad_norm), (steps, scores) = (np.concatenate(x).T for x in (now.records, now.scores))
+    params, step = now.result
+    history = History(loss, grad_norm, steps.astype(int), scores)
+    return Run(params, history, step, stopped, now.last[0])
 
 
 def progress_bar(show: bool, **options: Any) -> tqdm:
-    """A bar for a person to watch. It stays out of logs."""
+    """A bar that shows in terminals and notebooks, and not in logs."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return tqdm(disable=not (show and watched), dynamic_ncols=True, **options)
-
-
-def _result(progress: Progress, stopped: str) -> Run:
-    scores = np.reshape(progress.scores, (-1, 2))
-    loss, grad_norm = np.concatenate(progress.records).T
-    history = History(loss, grad_norm, scores[:, 0].astype(int), scores[:, 1])
-    params, step = progress.result
-    return Run(params, history, step, stopped)

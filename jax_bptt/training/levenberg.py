@@ -9,7 +9,9 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_factor, cho_solve
 
 from jax_bptt.cells.base import Params
+from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.engine.flat import from_vector, to_vector
+from jax_bptt.engine.precision import devices_for_float64, full_precision, widened
 from jax_bptt.network.curvature import normal_equations
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective
@@ -50,7 +52,7 @@ class LevenbergMarquardt(Trainer):
     steps_per_validation = 1
 
     def __init__(self, model: Network, weight_decay: Any, tolerance: float) -> None:
-        super().__init__(Objective(model))
+        super().__init__(Objective(model, mesh=devices_for_float64()))
         self._weight_decay, self._tolerance = weight_decay, tolerance
 
     def reason(self, train_state: TrainState) -> str | None:
@@ -60,7 +62,7 @@ class LevenbergMarquardt(Trainer):
         return train_state.opt_state.reason > 0
 
     def settings(self, params: Params) -> str:
-        return str([self._tolerance, self._init_optimizer(params).decay.tolist()])
+        return digest_of_arrays([self._tolerance, self._init_optimizer(widened(params)).decay])
 
     def _init_optimizer(self, params: Params) -> Damping:
         w = to_vector(params)
@@ -71,12 +73,13 @@ class LevenbergMarquardt(Trainer):
                 "Use jb.trainer with optax.adam or optax.lbfgs."
             )
         decay = jax.tree.broadcast(self._weight_decay, params)
-        decay = to_vector(jax.tree.map(lambda d, p: jnp.full_like(p, d), decay, params))
+        decay = to_vector(jax.tree.map(_for_each_part, decay, params))
         zero = jnp.zeros((), jnp.int32)
         return Damping(jnp.asarray(1e-2, w.dtype), jnp.ones_like(w), decay, zero, zero)
 
-    def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
-        params, (strength, metric, decay, slow_steps, _), key, step = train_state
+    @full_precision()
+    def _update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+        params, (strength, metric, decay, slow_steps, _), key, step, _ = train_state
         draws = jax.random.fold_in(key, step)
         w, data = to_vector(params), examples.sequences
 
@@ -117,6 +120,10 @@ class LevenbergMarquardt(Trainer):
         return state, Info(loss, grad_norm, finite, found.state)
 
 
+def _for_each_part(decay: Any, w: Array) -> Array:
+    return jnp.full_like(w, decay * (1 + 1j) if jnp.iscomplexobj(w) else decay)
+
+
 def levenberg_marquardt(
     model: Network, weight_decay: Any = 0.0, tolerance: float = 1e-6
 ) -> LevenbergMarquardt:
@@ -125,7 +132,8 @@ def levenberg_marquardt(
     Each step solves (J^T J / n + decay + damping) dw = -gradient in float64, whatever JAX's
     setting is, and raises the damping until the loss falls. Give it all the data at every
     step. Its memory does not grow with the data, except that with `Bidirectional` it holds
-    J for one row. It refuses more than 4,000 weights.
+    J for one row. It refuses more than 4,000 weights. Beside a TPU, which has no float64, it
+    runs on the host's CPU.
 
     `trainer.reason(train_state)` says why it has converged, or is `None`. Given all the
     data at each step, `fit` stops then, and gives that as `run.stopped`.

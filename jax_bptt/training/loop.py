@@ -12,10 +12,33 @@ from jax_bptt.cells.base import Params, float_dtype
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training.feeds import Feed
 from jax_bptt.training.optimizers import select
-from jax_bptt.training.trainer import Trainer, TrainState
+from jax_bptt.training.trainer import Info, Trainer, TrainState
 
 MOST_STEPS = 4096
 MOST_FAILURES = 10
+
+
+class Trend(NamedTuple):
+    """The last weights from before the loss began to rise, to go on from after a divergence.
+
+    Attributes:
+        mean: a running mean of the loss over about ten steps.
+        least: the least that mean has been.
+        params: the last weights whose loss was no more than that.
+        step: the number of updates that led to them.
+    """
+
+    mean: Array
+    least: Array
+    params: Params
+    step: Array
+
+    def after(self, train: TrainState, info: Info) -> "Trend":
+        loss, counts = info.loss.astype(self.mean.dtype), info.finite & (info.grad_norm > 0)
+        mean = jnp.where(jnp.isinf(self.mean), loss, 0.9 * self.mean + 0.1 * loss)
+        mean = jnp.where(counts, mean, self.mean)
+        kept = select(counts & (loss <= self.least), (train.learned, train.step), self[2:])
+        return Trend(mean, jnp.minimum(self.least, mean), *kept)
 
 
 class LoopState(NamedTuple):
@@ -27,6 +50,7 @@ class LoopState(NamedTuple):
         good: the last weights that gave a finite loss and update.
         failures: the steps in a row that did not.
         skipped: all the steps that did not.
+        trend: where the loss is heading.
     """
 
     train: TrainState
@@ -34,42 +58,50 @@ class LoopState(NamedTuple):
     good: Params
     failures: Array
     skipped: Array
+    trend: Trend
 
 
 class Loop:
     """Its length is an argument, so it compiles once and pauses leave no trace in the result."""
 
     def __init__(self, trainer: Trainer, feed: Feed) -> None:
-        self.trainer, self._feed = trainer, feed
-        self._compiled = jax.jit(self._run)
+        self.trainer, self.feed = trainer, feed
+        self._compiled = jax.jit(functools.partial(_run, trainer, feed))
 
     def start(self, params: Params, key: Array) -> LoopState:
         train, zero = self.trainer.init(params, key), jnp.zeros((), jnp.int32)
-        state = LoopState(train, self._feed.memory, train.params, zero, zero)
+        unknown = jnp.full((), jnp.inf, jnp.float32)
+        trend = Trend(unknown, unknown, train.params, zero)
+        state = LoopState(train, self.feed.memory, train.params, zero, zero, trend)
         return replicate(self.trainer.objective.mesh, state)
 
     def advance(self, state: LoopState, step: int, count: int) -> tuple[LoopState, np.ndarray]:
         """Up to `count` steps from `step`, with the loss and gradient norm of each as a row."""
-        arrays, count = self._feed.arrays(step, min(count, MOST_STEPS))
+        arrays, count = self.feed.arrays(step, min(count, MOST_STEPS))
         state, done, records = self._compiled(state, arrays, np.int32(count))
         return state, np.asarray(records)[: int(done)]
 
-    def _run(self, state: LoopState, arrays: Any, count: Array) -> tuple[LoopState, Array, Array]:
-        def goes_on(carry: Any) -> Array:
-            state, done, *_ = carry
-            stopped = self.trainer.has_stopped(state.train) & self._feed.is_constant
-            return (done < count) & (state.failures < MOST_FAILURES) & ~stopped
 
-        def step(carry: Any) -> Any:
-            (train, memory, good, failures, skipped), done, records = carry
-            update = functools.partial(self.trainer.update, train)
-            new, info = self._feed.feed(update, arrays, train.step, memory)
-            memory, good = select(info.finite, (info.state, train.learned), (memory, good))
-            failed = (~info.finite).astype(jnp.int32)
-            state = LoopState(new, memory, good, (failures + 1) * failed, skipped + failed)
-            record = jnp.stack([x.astype(records.dtype) for x in (info.loss, info.grad_norm)])
-            return state, done + 1, lax.dynamic_update_index_in_dim(records, record, done, 0)
+def _run(
+    trainer: Trainer, feed: Feed, state: LoopState, arrays: Any, count: Array
+) -> tuple[LoopState, Array, Array]:
+    def goes_on(carry: Any) -> Array:
+        state, done, *_ = carry
+        stopped = trainer.has_stopped(state.train) & feed.is_constant
+        return (done < count) & (state.failures < MOST_FAILURES) & ~stopped
 
-        wide = float_dtype(state.good).itemsize > 4
-        records = jnp.zeros((MOST_STEPS, 2), jnp.float64 if wide else jnp.float32)
-        return lax.while_loop(goes_on, step, (state, jnp.zeros_like(count), records))
+    def step(carry: Any) -> Any:
+        (train, memory, good, failures, skipped, trend), done, records = carry
+        update = functools.partial(trainer.update, train)
+        new, info = feed.feed(update, arrays, train.step, memory)
+        carried = None if memory is None else info.state
+        memory, good = select(info.finite, (carried, train.learned), (memory, good))
+        failed = (~info.finite).astype(jnp.int32)
+        counts = (failures + 1) * failed, skipped + failed
+        state = LoopState(new, memory, good, *counts, trend.after(train, info))
+        record = jnp.stack([x.astype(records.dtype) for x in (info.loss, info.grad_norm)])
+        return state, done + 1, lax.dynamic_update_index_in_dim(records, record, done, 0)
+
+    wide = float_dtype(state.good).itemsize > 4
+    records = jnp.zeros((MOST_STEPS, 2), jnp.float64 if wide else jnp.float32)
+    return lax.while_loop(goes_on, step, (state, jnp.zeros_like(count), records))

@@ -9,28 +9,40 @@ import optax
 from jax import Array, lax
 
 from jax_bptt.cells.base import Params, State
-from jax_bptt.engine.flat import from_vector, to_vector
+from jax_bptt.engine.flat import as_gradient, from_vector, to_vector
+from jax_bptt.engine.precision import widened
 from jax_bptt.losses import squared_error
 from jax_bptt.network import rtrl, scoring
 from jax_bptt.network.batch import Batch
+from jax_bptt.network.compiling import Compiled
 from jax_bptt.network.layers import Last
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective
 from jax_bptt.network.stack import Readout, Sequences
 from jax_bptt.network.system import System
 from jax_bptt.network.unroll import row_keys, unroll
-from jax_bptt.training.optimizers import Optimizer, all_finite, select
+from jax_bptt.training.optimizers import (
+    Optimizer,
+    all_finite,
+    no_remainder,
+    select,
+    with_exact_weights,
+)
 from jax_bptt.training.trainer import key_or_default, strongly_typed
 
 
 class OnlineState(NamedTuple):
-    """All that an online trainer carries. `sensitivities` is dx/dw, (batch, state, weights)."""
+    """All that an online trainer carries. `sensitivities` is dx/dw, (batch, state, weights).
+
+    `remainder` is as in a trainer's state.
+    """
 
     params: Params
     opt_state: Any
     key: Array
     state: State
     sensitivities: Array
+    remainder: Params = None
 
 
 class OnlineInfo(NamedTuple):
@@ -46,11 +58,12 @@ class OnlineTrainer:
 
     def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
         self._objective, self._optimizer = objective, optimizer
-        self._compiled = jax.jit(self._learn)
+        self._compiled = Compiled(lambda _, *arrays: self._learn(*arrays))
 
     def init(self, params: Params, key: Array | None = None, batch_size: int = 1) -> OnlineState:
         """The state at the start of `batch_size` streams, which share the weights."""
-        model, params = self._objective.model, jax.tree.map(jnp.asarray, params)
+        given = jax.tree.map(jnp.asarray, params)
+        model, params = self._objective.model, widened(given)
         state = model.initial_state(params, batch_size)
         rtrl.require_room(params, len(to_vector(state)))
 
@@ -60,14 +73,19 @@ class OnlineTrainer:
         S = jax.jacrev(first)(to_vector(params))
         S = jnp.broadcast_to(S, (batch_size, *S.shape))
         opt_state = self._optimizer.init(params)
-        return strongly_typed(OnlineState(params, opt_state, key_or_default(key), state, S))
+        key, remainder = key_or_default(key), no_remainder(given)
+        return strongly_typed(OnlineState(given, opt_state, key, state, S, remainder))
 
     def step(self, online_state: OnlineState, batch: Batch) -> tuple[OnlineState, OnlineInfo]:
         """Learn from the streams' next samples, one or many, in order."""
         examples = self._objective.checked(online_state.params, batch, online_state.state)
-        return self._compiled(online_state, examples)
+        meaning = self._objective.meaning(online_state.params, examples)
+        return self._compiled(None, meaning, online_state, examples)
 
     def _learn(self, start: OnlineState, examples: Examples) -> tuple[OnlineState, OnlineInfo]:
+        return with_exact_weights(lambda exact: self._each_sample(exact, examples), start)
+
+    def _each_sample(self, start: OnlineState, examples: Examples) -> Any:
         data, targets, weights = examples
         steps = jnp.arange(data.inputs.shape[1], dtype=jnp.int32)
         lengths = jnp.full(len(data.inputs), len(steps)) if data.lengths is None else data.lengths
@@ -112,9 +130,9 @@ class OnlineTrainer:
         count = y[:, 1].sum()
         loss, gradient = (total.sum(0) / jnp.maximum(count, 1) for total in (y[:, 0], J[:, 0]))
         params, opt_state, _, finite = self._optimizer.step(
-            params, old.opt_state, from_vector(gradient, params), loss, count > 0
+            params, old.opt_state, as_gradient(gradient, params), loss, count > 0
         )
-        state = OnlineState(params, opt_state, old.key, system.state(x), S)
+        state = OnlineState(params, opt_state, old.key, system.state(x), S, old.remainder)
         return state, OnlineInfo(y[:, 2:], loss, finite)
 
 

@@ -1,14 +1,17 @@
 """What the trainers need to know about optax."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from jax_bptt.cells.base import Params, cast_floats
+from jax_bptt.engine.fingerprint import fingerprint
+from jax_bptt.engine.precision import is_narrow, widened
 
 
 class Optimizer:
@@ -36,28 +39,63 @@ class Optimizer:
 
         Unless it was, and the update is `wanted`, the weights and the state stay as they are.
         """
+        # The gradient of `jax.grad` is conjugate to the direction of steepest ascent.
+        grads = jax.tree.map(jnp.conj, grads)
         updates, new_state = self._optimizer.update(
             grads, state, params, value=loss, grad=grads, **extra
         )
         new = optax.apply_updates(params, updates)
-        norm = optax.tree.norm(cast_floats(grads, loss.dtype))
-        # In float16, moments overflow long before the norm does, and then freeze their weights.
-        pairs = zip(jax.tree.leaves(state), jax.tree.leaves(new_state))
-        moments = [jnp.where(jnp.isfinite(a), b, 0) for a, b in pairs if a.dtype == jnp.float16]
-        finite = all_finite((loss, norm, new, moments))
+        norm = optax.tree.norm(grads).astype(loss.dtype)
+        finite = all_finite((loss, norm, new))
         return *select(finite & wanted, (new, new_state), (params, state)), norm, finite
 
-    def program(self, params: Params) -> str:
-        """The start and an update as text, with every setting and schedule in it."""
+    def digest(self, params: Params) -> str:
+        """That of the start and an update, with every setting and schedule in it."""
 
+        def both(params: Params, state: Any) -> Any:
+            return jax.tree.leaves((self.init(params), self._trial(params, state, params)))
+
+        return fingerprint(both, params, jax.eval_shape(self.init, params)).digest
+
+    def follows_gradient(self, params: Params, state: Any) -> bool:
+        """Whether only a gradient would change the weights now, other than by their decay.
+
+        That is not so at a learning rate of zero, or with noise.
+        """
+        trial = jax.jit(lambda grads: self._trial(optax.tree.zeros_like(params), state, grads)[0])
+        none, some = (optax.tree.norm(trial(optax.tree.full_like(params, x))) for x in (0, 1))
+        return bool(some != 0) and not none > 0
+
+    def _trial(self, params: Params, state: Any, grads: Params) -> Any:
         def value_fn(params: Params) -> Array:
             return optax.tree.norm(cast_floats(params, float))
 
-        def update(params: Params, state: Any) -> Any:
-            extra = {"value": value_fn(params), "grad": params, "value_fn": value_fn}
-            return self.init(params), self._optimizer.update(params, state, params, **extra)
+        extra = {"value": value_fn(params), "grad": grads, "value_fn": value_fn}
+        return self._optimizer.update(grads, state, params, **extra)
 
-        return jax.jit(update).lower(params, self.init(params)).as_text()
+
+def no_remainder(params: Params) -> Params:
+    """The first `remainder` for `with_exact_weights`, or `None` if no weights are narrow."""
+    has_narrow = any(map(is_narrow, jax.tree.leaves(params)))
+    return optax.tree.zeros_like(widened(params)) if has_narrow else None
+
+
+def with_exact_weights(update: Callable[[Any], tuple[Any, Any]], old: Any) -> tuple[Any, Any]:
+    """`update(state) -> (state, info)`, where the state's `params` may be narrow.
+
+    Most updates are too small to change a 16-bit weight. So the state's `remainder` keeps what
+    rounding has cut off, and the two add up to the weights in float32.
+    """
+    if old.remainder is None:
+        return update(old)
+    new, info = update(old._replace(params=optax.tree.add(widened(old.params), old.remainder)))
+    # Without the barrier, XLA would take a rounded number for the number itself.
+    params = lax.optimization_barrier(optax.tree.cast_like(new.params, old.params))
+    fits, remainder = all_finite(params), optax.tree.sub(new.params, widened(params))
+    params, remainder = select(fits, (params, remainder), (old.params, old.remainder))
+    return new._replace(params=params, remainder=remainder), info._replace(
+        finite=info.finite & fits
+    )
 
 
 def weights_for_use(params: Params, state: Any) -> Params:
@@ -66,7 +104,8 @@ def weights_for_use(params: Params, state: Any) -> Params:
     def learned(part: Any, y: Array, z: Any) -> Array:
         if isinstance(z, optax.MaskedNode):
             return y
-        return jnp.asarray(optax.contrib.schedule_free_eval_params(part._replace(z=z), y), y.dtype)
+        exact = optax.contrib.schedule_free_eval_params(part._replace(z=z), widened(y))
+        return jnp.asarray(exact, y.dtype)
 
     for part in _parts(state, optax.contrib.ScheduleFreeState):
         params = jax.tree.map(functools.partial(learned, part), params, part.z)

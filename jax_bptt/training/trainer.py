@@ -8,24 +8,35 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State
+from jax_bptt.cells.base import Params, State, cast_floats, float_dtype
+from jax_bptt.engine.precision import widened
 from jax_bptt.losses import squared_error
 from jax_bptt.network.batch import Batch
+from jax_bptt.network.compiling import Compiled
 from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective, Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices, replicate
-from jax_bptt.training.optimizers import Optimizer, weights_for_use
+from jax_bptt.training.optimizers import (
+    Optimizer,
+    no_remainder,
+    weights_for_use,
+    with_exact_weights,
+)
 
 
 class TrainState(NamedTuple):
-    """All that changes in training. The draws of a step come from `key` and `step`."""
+    """All that changes in training. The draws of a step come from `key` and `step`.
+
+    With 16-bit weights, `remainder` holds the part of them that is too fine for that dtype.
+    """
 
     params: Params
     opt_state: Any
     key: Array
     step: Array
+    remainder: Params = None
 
     @property
     def learned(self) -> Params:
@@ -56,12 +67,13 @@ class Trainer(abc.ABC):
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self.compiled_update = jax.jit(self.update)
+        self._compiled = Compiled(lambda _, *arrays: self.update(*arrays))
 
     def init(self, params: Params, key: Array | None = None) -> TrainState:
         """The state before the first step. `key` seeds dropout and noise, as in `fit`."""
         params, key = jax.tree.map(jnp.asarray, params), key_or_default(key)
-        state = TrainState(params, self._init_optimizer(params), key, jnp.zeros((), jnp.int32))
+        opt_state, step = self._init_optimizer(widened(params)), jnp.zeros((), jnp.int32)
+        state = TrainState(params, opt_state, key, step, no_remainder(params))
         return replicate(self.objective.mesh, strongly_typed(state))
 
     def step(
@@ -70,6 +82,19 @@ class Trainer(abc.ABC):
         """Check the batch and take one jitted step, with the network starting from `state`."""
         examples = self.objective.checked(train_state.params, batch, state)
         return self.compiled_update(train_state, examples)
+
+    def compiled_update(self, train_state: TrainState, examples: Examples) -> Any:
+        meaning = self.objective.meaning(train_state.params, examples)
+        return self._compiled(None, meaning, train_state, examples)
+
+    def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+        """`step` as a pure function, for a batch that has been checked."""
+        new, info = with_exact_weights(lambda exact: self._update(exact, examples), train_state)
+        return new, info._replace(state=cast_floats(info.state, float_dtype(new.params)))
+
+    def follows_gradient(self, train_state: TrainState) -> bool:
+        """Whether it is only for want of a gradient that it would learn nothing."""
+        return True
 
     def has_stopped(self, train_state: TrainState) -> Array:
         """Whether further steps are of no use."""
@@ -80,8 +105,8 @@ class Trainer(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
-        """`step` as a pure function, for a batch that has been checked."""
+    def _update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+        """`update`, for weights in float32 or better."""
 
     @abc.abstractmethod
     def settings(self, params: Params) -> str:
@@ -97,13 +122,16 @@ class _GradientTrainer(Trainer):
         self._optimizer = optimizer
 
     def settings(self, params: Params) -> str:
-        return self._optimizer.program(params)
+        return self._optimizer.digest(widened(params))
+
+    def follows_gradient(self, train_state: TrainState) -> bool:
+        return self._optimizer.follows_gradient(widened(train_state.params), train_state.opt_state)
 
     def _init_optimizer(self, params: Params) -> Any:
         return self._optimizer.init(params)
 
-    def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
-        params, opt_state, key, step = train_state
+    def _update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+        params, opt_state, key, step, _ = train_state
         draws = jax.random.fold_in(key, step)
         totals, state, grads = self.objective.differentiate(params, examples, draws)
         loss, anything_counts = totals.mean(), totals.count + totals.live > 0

@@ -109,12 +109,7 @@ class Translated:
 
             return jax.vjp(step, *(known[v] for v in varied))[1](cotangents)
 
-        types = [*map(aval, inner.arguments)], [*map(aval, results)]
-        try:
-            traced = jax.make_jaxpr(adjoint_step)(*types)
-        except Exception as error:
-            # Forward mode may still work. In reverse mode, the scans raise the error again.
-            raise Obstacle(f"JAX cannot run the step in reverse ({error})") from error
+        traced = jax.make_jaxpr(adjoint_step)([*map(aval, inner.arguments)], [*map(aval, results)])
         if traced.consts:
             raise Obstacle("a custom rule closes over arrays")
         return traced.jaxpr

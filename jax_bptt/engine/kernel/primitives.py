@@ -34,16 +34,7 @@ REDUCTIONS = {
     "reduce_and": "and",
     "reduce_or": "or",
 }
-IDENTITIES = frozenset({"copy", "stop_gradient", "pvary", "name", "optimization_barrier"})
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
-"""The parameter that holds what each one calls."""
+IDENTITIES = frozenset({"copy", "stop_gradient", "pvary", "name"})
 
 _Moves = tuple[Sequence[int], list[Callable[..., np.ndarray]]]
 

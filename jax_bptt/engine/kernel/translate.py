@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_bptt.engine.graph import Atom, Graph, aval, is_sharded
+from jax_bptt.engine.graph import CALLS, Atom, Graph, aval, called, is_sharded, opened
 from jax_bptt.engine.kernel import matrices
 from jax_bptt.engine.kernel.matrices import Matrix
 from jax_bptt.engine.kernel.nodes import Array, Node, Nodes, Obstacle, is_zero
 from jax_bptt.engine.kernel.primitives import (
-    CALLS,
     DTYPES,
     ELEMENTWISE,
     IDENTITIES,
@@ -107,10 +106,9 @@ class Translator:
         return value.kind is Kind.ROWS and self.rows > 1
 
     def _call(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        closed = eqn.params[CALLS[eqn.primitive.name]]
-        if len(getattr(closed, "consts", ())):
+        jaxpr, consts = opened(called(eqn))
+        if len(consts):
             raise Obstacle(f"a {eqn.primitive.name} in the step closes over arrays")
-        (jaxpr,) = jaxprs_in_params({"": closed})
         return self.run(jaxpr.eqns, dict(zip(jaxpr.invars, operands, strict=True)), jaxpr.outvars)
 
     def _elementwise(self, eqn: JaxprEqn, operands: list[Value]) -> Value:

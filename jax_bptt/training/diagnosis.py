@@ -1,0 +1,40 @@
+"""Why a gradient is zero everywhere."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jax_bptt.network.objective import Examples
+from jax_bptt.network.unroll import is_recurrent
+from jax_bptt.training.loop import Loop, LoopState
+
+
+def why_no_gradient(loop: Loop, state: LoopState) -> str:
+    """The likely cause, from the first batch."""
+    objective, feed = loop.trainer.objective, loop.feed
+    plain = dataclasses.replace(objective, loss=lambda y, _: jnp.sin(y + 1).sum(), penalty=None)
+
+    def look(examples: Examples) -> Any:
+        grads = plain.differentiate(state.train.params, examples, None).grads
+        return optax.tree.norm(grads) > 0, (examples.sequences.inputs != 0).any()
+
+    has_gradient, has_inputs = jax.jit(
+        lambda arrays: feed.feed(look, arrays, jnp.int32(0), state.memory)
+    )(feed.arrays(0, 1)[0])
+    if has_gradient:
+        return (
+            "The outputs depend on the weights, but the loss has no slope. It may round them, "
+            "compare them or take their argmax."
+        )
+    if not has_inputs and any(map(is_recurrent, objective.model.layers)):
+        return (
+            "With no inputs and no bias, x(0) = 0 is a fixed point for any weights, and the state "
+            "never leaves it. Give fit another x(0) as state=, or learn one with jb.LearnedState."
+        )
+    return (
+        "No small change of the weights changes the outputs. Look for inputs or weights that are "
+        "all zero, units that are all dead or saturated, and activations that have no slope."
+    )
