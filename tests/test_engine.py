@@ -92,6 +92,13 @@ def test_lstm_memory_per_step_row_and_unit(kernel):
 
 
 @EITHER_WAY
+def test_small_products_are_repeated_sooner_than_take_fresh_pages(kernel):
+    model = jb.Network(jb.LSTM(128), jb.Dense(1))
+    gradient = gradient_of(model, jb.BPTT(kernel=kernel))
+    assert temporary_bytes(gradient, single(model, 4), zeros_batch(8, 2000, 4, 1)) < 30 * 2**20
+
+
+@EITHER_WAY
 @pytest.mark.parametrize("steps", [200_000, 200_003])
 def test_long_sequences_checkpoint_by_default(steps, kernel):
     model = jb.Network(jb.LSTM(128), jb.Dense(1))

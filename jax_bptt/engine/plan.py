@@ -13,6 +13,7 @@ from jax_bptt.engine.tracing import Step, is_weight_product
 Choice = bool | Literal["auto"]
 
 _MIB = 2**20
+_QUICK_INNER = 256
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _ACTIVATIONS = frozenset({"tanh", "logistic"})
 _DRAWS = frozenset({"random_bits", "random_fold_in", "random_split", "random_seed"})
@@ -199,12 +200,15 @@ def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: 
     return even_block(steps, min(math.sqrt(steps), max(leanest, fits, 1)))
 
 
-def saved_width(states: int, lines: int, options: Options) -> float:
+def saved_width(states: int, lines: int, inner: int, options: Options) -> float:
     """How many floats the kernel may save for each row and step, besides `states` of them.
 
-    `lines` is the number of rows times the number of steps. Where outputs and their
-    cotangents take memory too, it saves less, and the adjoint repeats more products.
+    `lines` is the number of rows times the number of steps, and `inner` is the largest inner size
+    of a product. Where outputs and their cotangents take memory too, it saves less, and the
+    adjoint repeats more products. Small products are repeated sooner than take fresh pages.
     """
     fitting = _CPU.checkpoint_bytes / (4 * lines) - states
     small = _CPU.cheap_bytes / 2 / (4 * lines)
+    if inner < _QUICK_INNER and 2 * small >= states:
+        fitting = 2 * small - states
     return min(fitting, 3 * states + small if options.total else 1.5 * states)

@@ -145,7 +145,9 @@ class Native(Solver):
         saves = saving.states([c for c in forward.carries if [c.state] in read], adjoint.loop)
         states = sum(saved.node.width for saved in saves)
         values = saving.values(forward, dataclasses.replace(adjoint.loop, given=saves))
-        room = plan.saved_width(states, self._steps * forward.rows, self.recurrence.options)
+        products = [node.base for node in forward.nodes() if node.base.op == "product"]
+        inner = max((sum(x.width for x in node.args) for node in products), default=0)
+        room = plan.saved_width(states, self._steps * forward.rows, inner, self.recurrence.options)
         for saved in values:
             if saved.node.width <= room:
                 saves, room = [*saves, saved], room - saved.node.width
