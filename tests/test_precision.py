@@ -47,6 +47,12 @@ def test_every_method_has_the_complex_gradient_of_autodiff(x64, method):
     assert_close(found, reference_value_and_grad(COMPLEX, params, batch))
 
 
+def test_complex_products_survive_rounding_to_bfloat16():
+    params, batch = COMPLEX.init(KEY, 2), random_batch(COMPLEX, 2, 6, 2)
+    methods = jb.BPTT(bfloat16=True), jb.BPTT()
+    assert_close(*(jb.value_and_grad(COMPLEX, params, batch, method=m) for m in methods), 3e-2)
+
+
 @pytest.mark.parametrize("online", [False, True])
 def test_a_complex_step_goes_down_the_slope_of_both_parts(x64, online):
     params, batch = COMPLEX.init(KEY, 1), random_batch(COMPLEX, 1, 1, 1)

@@ -25,6 +25,8 @@ pushed = with_rule(lambda x, g: g + x / 10)
 two_faced = with_rule(lambda x, g: g, jnp.tanh, jnp.sin)
 straight = jax.custom_jvp(jnp.tanh)
 straight.defjvps(lambda dx, y, x: dx)
+clipped_slope = jax.custom_jvp(jnp.sin)
+clipped_slope.defjvps(lambda dx, y, x: dx * jnp.cos(clipped(x)))
 rounding = jax.custom_jvp(lambda x: x)
 rounding.defjvp(lambda x, dx: (x[0] * 0.9, dx[0]))
 
@@ -158,7 +160,9 @@ def test_linear_rules_and_remat_are_rescheduled(activation):
     assert is_rescheduled(functools.partial(total, jb.scan, activation), 0.5)
 
 
-@pytest.mark.parametrize("activation", [clipped, pushed, two_faced, rounding, jnp.sort])
+@pytest.mark.parametrize(
+    "activation", [clipped, pushed, two_faced, rounding, clipped_slope, jnp.sort]
+)
 def test_what_is_not_known_to_be_safe_is_left_alone(activation):
     assert not is_rescheduled(functools.partial(total, jb.scan, activation), 0.5)
 
@@ -197,6 +201,12 @@ def test_callbacks_fire_once_for_each_step(where, checkpoint):
     jax.effects_barrier()
     assert len(seen) == 30
     assert_near(found, jax.value_and_grad(functools.partial(total, lax.scan, activation))(0.5))
+
+
+def test_a_ref_as_the_inputs_in_reverse():
+    ref = jax.new_ref(jnp.zeros(3))
+    jb.scan(lambda k, place: (k + 1, place.set(k)), 0.0, ref, reverse=True)
+    assert ref[...].tolist() == [2, 1, 0]
 
 
 def test_refs_work_with_checkpointing():

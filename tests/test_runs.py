@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import faulthandler
 import functools
 import gc
 import os
@@ -72,6 +73,20 @@ def test_a_gradient_that_is_zero_everywhere_is_reported(model, features, loss, m
     assert not caught.value.run.history.grad_norm.any() and not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam(optax.cosine_decay_schedule(0.1, 8)),
+        optax.MultiSteps(optax.adam(0.1), 4),
+        optax.lbfgs(),
+    ],
+    ids=["schedule", "accumulation", "line search"],
+)
+def test_it_is_reported_whatever_the_optimizer_does_at_the_end(optimizer):
+    with pytest.raises(ValueError, match="cannot learn"):
+        fit_line(jb.Batch(0 * ONES, ONES), optimizer=optimizer, steps=8)
+
+
 def test_a_silent_start_is_no_fault_but_a_gradient_that_dies_is_said():
     inputs = np.float32(np.arange(40) >= 30).reshape(1, 40, 1)
     assert fit_line(jb.Batch(inputs, inputs * 0 + 1), steps=40, stream=1).params[0]["W"] > 0.6
@@ -97,6 +112,17 @@ def test_divergence_leaves_the_weights_from_before_the_rise(validation, tmp_path
         )
     assert_close(caught.value.run.params[0]["W"].item(), 1 - 0.9**20, 1e-6)
     assert_equal(jb.load(tmp_path / "checkpoint.npz")[1], caught.value.run.params)
+
+
+@pytest.mark.parametrize("kind", ["easy start", "long wandering"])
+def test_divergence_tells_harder_data_from_worse_weights(kind):
+    targets = np.ones((1, 99, 1))
+    targets[0, 0] = 1e-9 if kind == "easy start" else 1
+    rates = np.r_[[0.1] * 30, 1e6, [0.01] * 20 * (kind != "easy start"), [1e9] * 68]
+    with pytest.raises(jb.Diverged) as caught:
+        optimizer = optax.sgd(lambda k: jnp.asarray(rates)[k])
+        fit_line(jb.Batch(targets * 0 + 1, targets), optimizer=optimizer, stream=1)
+    assert caught.value.run.step == 30 and abs(caught.value.run.params[0]["W"] - 1) < 0.05
 
 
 def test_a_run_that_ends_just_as_it_blows_up_has_diverged():
@@ -149,6 +175,13 @@ def test_a_run_that_differs_only_later_is_another_run(what, tmp_path):
         fit(2.0, 9)
     assert (tmp_path / "checkpoint.npz").read_bytes() == before
     assert len(fit(1.0, 9).history.loss) == 9
+
+
+def test_the_order_of_a_sum_makes_no_other_run(tmp_path):
+    for steps, powers in [(2, (1, 2, 3)), (4, (3, 1, 2))]:
+        penalty = lambda p, _, ns=powers: sum(p[0]["W"] ** n for n in ns) / 9  # noqa: E731
+        run = fit_line(jb.Batch(ONES, ONES), steps=steps, penalty=penalty, directory=tmp_path)
+    assert run.step == 4
 
 
 def released_run(dtype):
@@ -216,6 +249,17 @@ def test_a_signal_still_reaches_the_users_handler(tmp_path):
     finally:
         signal.signal(signal.SIGTERM, before)
     assert_close(kept, [1 - 0.9**5], 1e-6)
+
+
+def test_a_handler_that_c_code_has_set_is_left_alone(tmp_path):
+    with (tmp_path / "trace").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file)
+        try:
+            fit_line(jb.Batch(ONES, ONES), steps=2, directory=tmp_path)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert __file__ in (tmp_path / "trace").read_text()
 
 
 def test_fit_with_a_directory_runs_in_any_thread(tmp_path):

@@ -1,7 +1,7 @@
 """What a function computes, as a digest of its traced equations, constants and derivative rules.
 
 Each value gets a digest of the operation and the operands that give it. So names, nested
-`jit`s, unused work and the order of the equations make no difference.
+`jit`s, unused work and the order of the equations or of a sum's terms make no difference.
 """
 
 import hashlib
@@ -82,11 +82,13 @@ class _Digests:
             return [_hash(x, derivative) for x in self.results(called(eqn), operands)]
         if name in CALLS:
             return self.results(called(eqn), operands)
+        if name == "add":
+            return [f"{sum(int(x, 16) for x in operands) % 2**256:x}"]
         self.calls_out |= is_callback(eqn)
         settings = {key: self._setting(x) for key, x in sorted(eqn.params.items())}
         digest = _hash(name, settings, operands)
         self.effects += [digest] * bool(eqn.effects)
-        return [f"{digest} {i}" for i in range(len(eqn.outvars))]
+        return [_hash(digest, i) for i in range(len(eqn.outvars))]
 
     def _setting(self, x: Any) -> Any:
         if isinstance(x, Jaxpr | ClosedJaxpr):
@@ -101,7 +103,7 @@ class _Digests:
         is_traced = isinstance(x, Tracer)
         if is_traced or isinstance(x, jax.Ref) or not getattr(x, "is_fully_addressable", True):
             self.is_traced, self.calls_out = self.is_traced | is_traced, True
-            return ""
+            return "0"
         if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
             with jax.ensure_compile_time_eval():
                 x = jax.random.key_data(x)

@@ -68,6 +68,9 @@ def scan(
         >>> print(jax.grad(total)(0.5))
         2.0
     """
+    if any(isinstance(x, jax.Ref) for x in jax.tree.leaves(xs)):
+        do_without(kernel, "its inputs are refs")
+        return lax.scan(f, init, xs, length, reverse, unroll)
     if not reverse:
         return scan_along(0, f, init, xs, length, unroll, checkpoint, kernel)
     flip = functools.partial(jax.tree.map, lambda x: jnp.flip(x, 0) if jnp.ndim(x) else x)

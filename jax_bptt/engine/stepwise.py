@@ -51,12 +51,7 @@ def _objections(jaxpr: Jaxpr, carried: int) -> Iterator[str]:
     if jaxpr.effects:
         yield "the step has side effects"
     yield from _unknown(eqns)
-    for eqn in (eqn for eqn in eqns if eqn.primitive.name in RULES):
-        rule, name = trace_rule(eqn), eqn.primitive.name.removesuffix("_call")
-        if rule is None or rule.effects or any(_unknown(list(walk(rule.jaxpr.eqns)))):
-            yield f"the rule of a {name} must run one step at a time"
-        elif not (is_linear(eqn, rule) and has_same_results(eqn, rule)):
-            yield f"the rule of a {name} is not linear, or has results of its own"
+    yield from _unsafe_rules(eqns, orders=2)
     if buffers(jaxpr, carried):
         yield "the step makes small writes to a large carry"
     # A value from a part with automatic mesh axes cannot be stored among explicit ones.
@@ -72,6 +67,18 @@ def _unknown(eqns: Sequence[JaxprEqn]) -> Iterator[str]:
         extended = {str(t) for t in dtypes if jnp.issubdtype(t, jax.dtypes.extended)}
         if name not in _SAFE or extended - {"key<fry>"} or (name == "gather" and is_sharded(eqn)):
             yield f"the step's {name} must run one step at a time"
+
+
+def _unsafe_rules(eqns: Sequence[JaxprEqn], orders: int) -> Iterator[str]:
+    """The rules that a rule calls give second derivatives. One that calls itself has no end."""
+    for eqn in (eqn for eqn in eqns if orders and eqn.primitive.name in RULES):
+        rule, name = trace_rule(eqn), eqn.primitive.name.removesuffix("_call")
+        if rule is None or rule.effects or any(_unknown(inner := list(walk(rule.jaxpr.eqns)))):
+            yield f"the rule of a {name} must run one step at a time"
+        elif is_linear(eqn, rule) and has_same_results(eqn, rule):
+            yield from _unsafe_rules(inner, orders - 1)
+        else:
+            yield f"the rule of a {name} is not linear, or has results of its own"
 
 
 def buffers(jaxpr: Jaxpr, carried: int) -> list[int]:

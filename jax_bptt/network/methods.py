@@ -48,8 +48,8 @@ class BPTT(Method):
             for a second forward pass. `"auto"` does so once the states get large.
         truncate: carry the state on, but cut the gradient every so many steps.
         bfloat16: round the operands of matrix products to bfloat16. The state, the
-            weights and every sum stay in float32. On a CPU it skips a step that has a
-            `lax.cond`, and products in a step's own loop or `jax.checkpoint`.
+            weights and every sum stay in float32. On a CPU, a step that is left to
+            `lax.scan` keeps its float32 products.
         kernel: whether to compile the loop over time to native code. `"auto"` does so where
             it can and where that is faster. `False` never does. `True` does, or raises a
             `ValueError` that names the obstacle.

@@ -1,6 +1,7 @@
 """Keeping a run in a directory that it alone owns."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -37,7 +38,7 @@ class Checkpoint:
     def __init__(self, directory: PathLike, model: dict[str, Any], identity: Identity) -> None:
         self._file, self._model, self._identity = Path(directory) / _NAME, model, identity
         self._writer = uuid.uuid4().hex
-        self._writers: set[str | None] = {self._writer}
+        self._writers: list[str | None] = [self._writer]
         self._kept: tuple[Progress, dict[str, Any]] | None = None
 
     def resume(self, start: Progress) -> Progress:
@@ -46,8 +47,9 @@ class Checkpoint:
             return start
         header, arrays = archive.read(self._file, "checkpoint")
         with archive.explaining_damage(self._file):
-            records, scores, layers = arrays["records"], arrays["scores"], header["layers"]
-            known = {"identity": dict(header["identity"]), "opening": list(header["opening"])}
+            records, scores = (arrays[name].reshape(-1, 2) for name in ("records", "scores"))
+            layers, opening = header["layers"], np.array(header["opening"], float).reshape(7)
+            known = {"identity": dict(header["identity"]), "opening": opening}
         is_alike = layers == self._model["layers"]
         if unlike := self._identity.difference(known, len(records)) if is_alike else "model":
             raise FileError(
@@ -64,7 +66,7 @@ class Checkpoint:
         with archive.explaining_damage(self._file):
             state = restored("run", start.state)
             best = best_of(scores, restored("best", state.train.params))
-        self._writers.add(header.get("writer"))
+        self._writers.append(header.get("writer"))
         for leftover in self._file.parent.glob(f".{_NAME}.*.partial") if _writes() else ():
             leftover.unlink(missing_ok=True)
         progress = Progress(len(records), state, (records,), (scores,), best)
@@ -131,7 +133,7 @@ def before_ending(action: Callable[[], None]) -> Iterator[None]:
     """On a signal that ends a job, act first. The signal then does what it would have done."""
     numbers = [getattr(signal, name) for name in _ENDING if hasattr(signal, name)]
     before = {n: signal.getsignal(n) for n in numbers}
-    before = {n: old for n, old in before.items() if old not in (signal.SIG_IGN, None)}
+    before = {n: old for n, old in before.items() if callable(old) or _has_default_action(n)}
     if threading.current_thread() is not threading.main_thread():
         before = {}
     process = os.getpid()
@@ -155,6 +157,12 @@ def before_ending(action: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, old in before.items():
             signal.signal(number, old)
+
+
+def _has_default_action(number: int) -> bool:
+    """`signal.getsignal` does not see handlers that C code has set, and could not restore them."""
+    handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return handler(number) is None
 
 
 def _writes() -> bool:

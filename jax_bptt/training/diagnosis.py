@@ -13,7 +13,7 @@ from jax_bptt.training.loop import Loop, LoopState
 
 
 def why_no_gradient(loop: Loop, state: LoopState) -> str:
-    """The likely cause, from the first batch."""
+    """The likely cause, from one batch."""
     objective, feed = loop.trainer.objective, loop.feed
     plain = dataclasses.replace(objective, loss=lambda y, _: jnp.sin(y + 1).sum(), penalty=None)
 
@@ -23,7 +23,7 @@ def why_no_gradient(loop: Loop, state: LoopState) -> str:
 
     has_gradient, has_inputs = jax.jit(
         lambda arrays: feed.feed(look, arrays, jnp.int32(0), state.memory)
-    )(feed.arrays(0, 1)[0])
+    )(feed.again(0))
     if has_gradient:
         return (
             "The outputs depend on the weights, but the loss has no slope. It may round them, "

@@ -86,6 +86,10 @@ class Feed(abc.ABC):
     def example(self) -> Examples:
         """Examples with the features and the targets that all of its examples have."""
 
+    def again(self, step: int) -> Any:
+        """The data for a step that has been taken."""
+        return self.arrays(step, 1)[0]
+
     def remarks(self, steps: int) -> list[str]:
         """What the user should know of a run of so many steps."""
         return []
@@ -260,7 +264,7 @@ class Generated(Feed):
 
     def __init__(self, objective: Objective, params: Params, maker: Maker, state: State) -> None:
         self._objective, self._params, self._maker, self._state = objective, params, maker, state
-        first = self._examples(0)
+        first = self._latest = self._examples(0)
         self._steps = first.sequences.inputs.shape[1]
         self.size = len(first.sequences.inputs) * self._steps
 
@@ -273,7 +277,12 @@ class Generated(Feed):
             # Powers of two keep the compilations few, however many lengths there are.
             has_time = Last() not in self._objective.model.layers
             examples = _pad_time(examples, 1 << (steps - 1).bit_length(), has_time)
+        self._latest = examples
         return examples, 1
+
+    def again(self, step: int) -> Any:
+        """An iterator cannot go back, so its latest batch stands in."""
+        return super().again(step) if self._maker.is_jitted else self._latest
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         if not self._maker.is_jitted:

@@ -36,17 +36,19 @@ class Identity:
         # Traced programs compare only within one version, so their names have the versions.
         self._versions = f"jax {jax.__version__}, optax {optax.__version__}"
         loss, penalty, *rest = loop.trainer.objective.meaning(params, loop.feed.example())
+        lowered, traced = loop.trainer.digests(jax.device_get(params))
         programs = {
             "loss": _digest(loss),
             "penalty": _digest(penalty),
             "cell or activation": [_digest(x) for x in rest if isinstance(x, Own)],
-            "optimizer": loop.trainer.settings(params),
+            "optimizer": traced,
         }
         if maker and maker.is_jitted:
             programs["data function"] = fingerprint(maker.function, maker.key).digest
         method = loop.trainer.objective.method
         self._settings = {**settings, "truncate": method.truncate}
         self._settings |= {f"{name} ({self._versions})": x for name, x in programs.items()}
+        self._settings[f"optimizer ({self._versions}, {jax.default_backend()})"] = lowered
         self._opening = _opening(loop, start)
         leaves = jax.tree.leaves(params)
         is_rough = getattr(method, "bfloat16", False) or any(map(is_narrow, leaves))

@@ -99,7 +99,7 @@ class Job:
         self, loop: Loop, judge: Judge | None, checkpoint: Checkpoint | None, now: Progress
     ) -> None:
         self.loop, self.feed, self.judge, self.checkpoint = loop, loop.feed, judge, checkpoint
-        self.now, self._is_stuck, self._has_gradient = now, False, False
+        self.now, self._is_stuck, self._is_cleared = now, False, False
 
     def run(self, steps: int, patience: int | None, show: bool) -> Run:
         try:
@@ -168,13 +168,15 @@ class Job:
             self.checkpoint.keep(now, (end or now).result[0])
 
     def _require_gradient(self) -> None:
-        if self._has_gradient:
+        if self._is_cleared:
             return
         (losses, norms), state = np.concatenate(self.now.records).T, self.now.state
-        self._has_gradient = bool(norms.any())
-        if self._has_gradient or not losses.any():
-            return
-        if self.loop.trainer.follows_gradient(state.train):
+        self._is_cleared = bool(norms.any() or losses.any())
+        if (
+            losses.any()
+            and not norms.any()
+            and self.loop.trainer.needs_gradient(state.train.params)
+        ):
             self._is_stuck = True
             raise ValueError(
                 f"The network cannot learn: its gradient was zero everywhere in all {len(norms)} "
@@ -190,10 +192,15 @@ class Job:
         return now.step == 1 or self.feed.is_constant or float(now.state.trend.mean) > 1e3 * usual
 
     def _diverged(self) -> Diverged:
-        run, trend = _as_run(self.now, "diverged"), self.now.state.trend
-        best = self.now.best
-        if not (self.judge and best) or self.judge.loss(trend.params) < best.loss:
-            run = run._replace(params=trend.params, step=int(trend.step))
+        trend, judge = self.now.state.trend, self.judge
+        best = [] if self.now.best is None else [self.now.best[:2]]
+
+        def loss(kept: tuple[Params, Any]) -> float:
+            value = judge.loss(kept[0]) if judge else self.loop.loss(kept[0], int(trend.recent[1]))
+            return math.inf if math.isnan(value) else value
+
+        params, updates = min([*best, trend.best, trend.recent], key=loss)
+        run = _as_run(self.now, "diverged")._replace(params=params, step=int(updates))
         if self.checkpoint:
             self.checkpoint.amend(run.params)
         step = self.now.step - int(self.now.state.failures)

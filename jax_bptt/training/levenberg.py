@@ -11,7 +11,7 @@ from jax.scipy.linalg import cho_factor, cho_solve
 from jax_bptt.cells.base import Params
 from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.engine.flat import from_vector, to_vector
-from jax_bptt.engine.precision import devices_for_float64, full_precision, widened
+from jax_bptt.engine.precision import devices_for_float64, full_precision
 from jax_bptt.network.curvature import normal_equations
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective
@@ -61,8 +61,11 @@ class LevenbergMarquardt(Trainer):
     def has_stopped(self, train_state: TrainState) -> Array:
         return train_state.opt_state.reason > 0
 
-    def settings(self, params: Params) -> str:
-        return digest_of_arrays([self._tolerance, self._init_optimizer(widened(params)).decay])
+    def digests(self, params: Params) -> tuple[str, str]:
+        digest = digest_of_arrays(
+            str([self._tolerance, self._init_optimizer(params).decay.tolist()])
+        )
+        return digest, digest
 
     def _init_optimizer(self, params: Params) -> Damping:
         w = to_vector(params)

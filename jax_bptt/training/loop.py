@@ -19,26 +19,30 @@ MOST_FAILURES = 10
 
 
 class Trend(NamedTuple):
-    """The last weights from before the loss began to rise, to go on from after a divergence.
+    """Two sets of weights from before the loss began to rise, to go on from after a divergence.
+
+    The recent ones are better if the data have got harder, and the best ones if the run has
+    wandered far off before it failed.
 
     Attributes:
         mean: a running mean of the loss over about ten steps.
         least: the least that mean has been.
-        params: the last weights whose loss was no more than that.
-        step: the number of updates that led to them.
+        recent: the last weights whose loss was no more than `mean`, with their step.
+        best: the same for `least`.
     """
 
     mean: Array
     least: Array
-    params: Params
-    step: Array
+    recent: tuple[Params, Array]
+    best: tuple[Params, Array]
 
     def after(self, train: TrainState, info: Info) -> "Trend":
         loss, counts = info.loss.astype(self.mean.dtype), info.finite & (info.grad_norm > 0)
         mean = jnp.where(jnp.isinf(self.mean), loss, 0.9 * self.mean + 0.1 * loss)
-        mean = jnp.where(counts, mean, self.mean)
-        kept = select(counts & (loss <= self.least), (train.learned, train.step), self[2:])
-        return Trend(mean, jnp.minimum(self.least, mean), *kept)
+        mean, now = jnp.where(counts, mean, self.mean), (train.learned, train.step)
+        recent = select(counts & (loss <= self.mean), now, self.recent)
+        best = select(counts & (loss <= self.least), now, self.best)
+        return Trend(mean, jnp.minimum(self.least, mean), recent, best)
 
 
 class LoopState(NamedTuple):
@@ -71,7 +75,7 @@ class Loop:
     def start(self, params: Params, key: Array) -> LoopState:
         train, zero = self.trainer.init(params, key), jnp.zeros((), jnp.int32)
         unknown = jnp.full((), jnp.inf, jnp.float32)
-        trend = Trend(unknown, unknown, train.params, zero)
+        trend = Trend(unknown, unknown, (train.params, zero), (train.params, zero))
         state = LoopState(train, self.feed.memory, train.params, zero, zero, trend)
         return replicate(self.trainer.objective.mesh, state)
 
@@ -80,6 +84,17 @@ class Loop:
         arrays, count = self.feed.arrays(step, min(count, MOST_STEPS))
         state, done, records = self._compiled(state, arrays, np.int32(count))
         return state, np.asarray(records)[: int(done)]
+
+    def loss(self, params: Params, step: int) -> float:
+        """That of these weights on the batch of a step that has been taken, or else a late one."""
+
+        def evaluate(params: Params, arrays: Any) -> Array:
+            def loss(examples: Any) -> Array:
+                return self.trainer.objective.evaluate(params, examples).totals.mean()
+
+            return self.feed.feed(loss, arrays, jnp.int32(step), self.feed.memory)
+
+        return float(jax.jit(evaluate)(params, self.feed.again(step)))
 
 
 def _run(

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 
 from jax_bptt.cells.base import Params, cast_floats
-from jax_bptt.engine.fingerprint import fingerprint
+from jax_bptt.engine.fingerprint import digest_of_arrays, fingerprint
 from jax_bptt.engine.precision import is_narrow, widened
 
 
@@ -49,22 +49,32 @@ class Optimizer:
         finite = all_finite((loss, norm, new))
         return *select(finite & wanted, (new, new_state), (params, state)), norm, finite
 
-    def digest(self, params: Params) -> str:
-        """That of the start and an update, with every setting and schedule in it."""
+    def digests(self, params: Params) -> tuple[str, str]:
+        """Of the start and an update, lowered and traced. Only the second sees large tables."""
 
-        def both(params: Params, state: Any) -> Any:
-            return jax.tree.leaves((self.init(params), self._trial(params, state, params)))
+        def update(params: Params, state: Any) -> Any:
+            return self.init(params), self._trial(params, state, params)
 
-        return fingerprint(both, params, jax.eval_shape(self.init, params)).digest
+        state = jax.eval_shape(self.init, params)
+        traced = fingerprint(lambda *x: jax.tree.leaves(update(*x)), params, state)
+        return digest_of_arrays(jax.jit(update).lower(params, state).as_text()), traced.digest
 
-    def follows_gradient(self, params: Params, state: Any) -> bool:
-        """Whether only a gradient would change the weights now, other than by their decay.
+    def needs_gradient(self, params: Params) -> bool:
+        """Whether a gradient, and nothing else, would move weights of zero in a hundred steps.
 
         That is not so at a learning rate of zero, or with noise.
         """
-        trial = jax.jit(lambda grads: self._trial(optax.tree.zeros_like(params), state, grads)[0])
-        none, some = (optax.tree.norm(trial(optax.tree.full_like(params, x))) for x in (0, 1))
-        return bool(some != 0) and not none > 0
+        zeros = optax.tree.zeros_like(params)
+
+        @jax.jit
+        def movement(grads: Params) -> Array:
+            def step(state: Any, _: None) -> tuple[Any, Array]:
+                updates, new = self._trial(zeros, state, grads)
+                return select(jnp.asarray(True), new, state), optax.tree.norm(updates)
+
+            return lax.scan(step, self.init(zeros), length=100)[1].sum()
+
+        return bool(movement(optax.tree.ones_like(params)) != 0) and not movement(zeros) > 0
 
     def _trial(self, params: Params, state: Any, grads: Params) -> Any:
         def value_fn(params: Params) -> Array:

@@ -92,7 +92,7 @@ class Trainer(abc.ABC):
         new, info = with_exact_weights(lambda exact: self._update(exact, examples), train_state)
         return new, info._replace(state=cast_floats(info.state, float_dtype(new.params)))
 
-    def follows_gradient(self, train_state: TrainState) -> bool:
+    def needs_gradient(self, params: Params) -> bool:
         """Whether it is only for want of a gradient that it would learn nothing."""
         return True
 
@@ -109,8 +109,8 @@ class Trainer(abc.ABC):
         """`update`, for weights in float32 or better."""
 
     @abc.abstractmethod
-    def settings(self, params: Params) -> str:
-        """A text that differs if the optimizer does."""
+    def digests(self, params: Params) -> tuple[str, str]:
+        """They differ if the optimizer does. The first holds on one kind of device only."""
 
     @abc.abstractmethod
     def _init_optimizer(self, params: Params) -> Any: ...
@@ -121,11 +121,11 @@ class _GradientTrainer(Trainer):
         super().__init__(objective)
         self._optimizer = optimizer
 
-    def settings(self, params: Params) -> str:
-        return self._optimizer.digest(widened(params))
+    def digests(self, params: Params) -> tuple[str, str]:
+        return self._optimizer.digests(params)
 
-    def follows_gradient(self, train_state: TrainState) -> bool:
-        return self._optimizer.follows_gradient(widened(train_state.params), train_state.opt_state)
+    def needs_gradient(self, params: Params) -> bool:
+        return self._optimizer.needs_gradient(widened(params))
 
     def _init_optimizer(self, params: Params) -> Any:
         return self._optimizer.init(params)
