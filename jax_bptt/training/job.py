@@ -194,12 +194,9 @@ class Job:
     def _diverged(self) -> Diverged:
         trend, judge = self.now.state.trend, self.judge
         best = [] if self.now.best is None else [self.now.best[:2]]
-
-        def loss(kept: tuple[Params, Any]) -> float:
-            value = judge.loss(kept[0]) if judge else self.loop.loss(kept[0], int(trend.recent[1]))
-            return math.inf if math.isnan(value) else value
-
-        params, updates = min([*best, trend.best, trend.recent], key=loss)
+        loss = judge.loss if judge else self.loop.loss_until(int(trend.recent[1]))
+        kept = [*best, trend.best, trend.recent]
+        params, updates = kept[np.nan_to_num([loss(w) for w, _ in kept], nan=np.inf).argmin()]
         run = _as_run(self.now, "diverged")._replace(params=params, step=int(updates))
         if self.checkpoint:
             self.checkpoint.amend(run.params)

@@ -1,6 +1,7 @@
 """Many training steps in one dispatch."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -85,16 +86,18 @@ class Loop:
         state, done, records = self._compiled(state, arrays, np.int32(count))
         return state, np.asarray(records)[: int(done)]
 
-    def loss(self, params: Params, step: int) -> float:
-        """That of these weights on the batch of a step that has been taken, or else a late one."""
+    def loss_until(self, last: int) -> Callable[[Params], float]:
+        """The loss of any weights, summed over the batches of ten steps that have been taken."""
+        steps = range(max(last - 9, 0), last + 1)
 
-        def evaluate(params: Params, arrays: Any) -> Array:
+        @jax.jit
+        def evaluate(params: Params, arrays: Any, step: Array) -> Array:
             def loss(examples: Any) -> Array:
                 return self.trainer.objective.evaluate(params, examples).totals.mean()
 
-            return self.feed.feed(loss, arrays, jnp.int32(step), self.feed.memory)
+            return self.feed.feed(loss, arrays, step, self.feed.memory)
 
-        return float(jax.jit(evaluate)(params, self.feed.again(step)))
+        return lambda w: sum(float(evaluate(w, self.feed.again(k), np.int32(k))) for k in steps)
 
 
 def _run(
