@@ -200,15 +200,16 @@ def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: 
     return even_block(steps, min(math.sqrt(steps), max(leanest, fits, 1)))
 
 
-def saved_width(states: int, lines: int, inner: int, options: Options) -> float:
+def saved_width(states: int, wanted: int, lines: int, inner: int, options: Options) -> float:
     """How many floats the kernel may save for each row and step, besides `states` of them.
 
-    `lines` is the number of rows times the number of steps, and `inner` is the largest inner size
-    of a product. Where outputs and their cotangents take memory too, it saves less, and the
-    adjoint repeats more products. Small products are repeated sooner than take fresh pages.
+    `wanted` would spare the adjoint all products, the largest of which has the inner size `inner`.
+    `lines` is the number of rows times the number of steps. Small products with several gates
+    are repeated sooner than take fresh pages. Where outputs and their cotangents take memory too,
+    it saves less still.
     """
     fitting = _CPU.checkpoint_bytes / (4 * lines) - states
     small = _CPU.cheap_bytes / 2 / (4 * lines)
-    if inner < _QUICK_INNER and 2 * small >= states:
+    if inner < _QUICK_INNER and states < wanted and states <= 2 * small:
         fitting = 2 * small - states
     return min(fitting, 3 * states + small if options.total else 1.5 * states)

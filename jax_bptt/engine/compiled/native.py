@@ -147,7 +147,8 @@ class Native(Solver):
         values = saving.values(forward, dataclasses.replace(adjoint.loop, given=saves))
         products = [node.base for node in forward.nodes() if node.base.op == "product"]
         inner = max((sum(x.width for x in node.args) for node in products), default=0)
-        room = plan.saved_width(states, self._steps * forward.rows, inner, self.recurrence.options)
+        wanted, lines = sum(saved.node.width for saved in values), self._steps * forward.rows
+        room = plan.saved_width(states, wanted, lines, inner, self.recurrence.options)
         for saved in values:
             if saved.node.width <= room:
                 saves, room = [*saves, saved], room - saved.node.width
