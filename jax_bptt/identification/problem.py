@@ -18,6 +18,7 @@ from jax_bptt.engine.flat import to_vector
 from jax_bptt.identification.guesses import Linear
 from jax_bptt.identification.recordings import Stretch
 from jax_bptt.network.layers import Dense
+from jax_bptt.network.methods import BPTT
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples
 from jax_bptt.network.stack import Sequences
@@ -26,6 +27,8 @@ from jax_bptt.training.levenberg import LevenbergMarquardt
 MOST_STARTS = 128
 """The longest stretches get an initial state of their own. Any others share one."""
 _PROBE_STEPS = 2**15
+# The search amplifies rounding. With the scans, a seed's model does not depend on the kernel.
+_SCANS = BPTT(kernel=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,17 +99,17 @@ class Problem:
 
     def risk(self, params: Params) -> float:
         """Held-out data are too short to show a slow or a rare instability; the probe is not."""
-        outputs = np.asarray(_network(params).apply(params, self._probe)[0])
+        outputs = np.asarray(_network(params).apply(params, self._probe, method=_SCANS)[0])
         size = abs(outputs).max() / max(np.nanmax(abs(self.y[~self.held_out])), 1)
         drift = max(_PROBE_STEPS / (~self.held_out).sum(), 2)
         return 1 if size <= 5 else 3 if size <= 5 * drift else math.inf
 
     def simulate(self, params: Params) -> np.ndarray:
         """The outputs. Held-out samples follow on from training ones, with no measured output."""
-        return np.asarray(_network(params).apply(params, self._inputs)[0][0], float)
+        return np.asarray(_network(params).apply(params, self._inputs, method=_SCANS)[0][0], float)
 
     def states(self, params: Params) -> np.ndarray:
-        states = _network(params).states(params, self._inputs)[0][0]
+        states = _network(params).states(params, self._inputs, method=_SCANS)[0][0]
         return np.asarray(states, float)[~self.held_out]
 
     def errors(self, outputs: np.ndarray, held_out: bool = True) -> np.ndarray:
@@ -180,7 +183,7 @@ def _network(params: Params) -> Network:
 
 @functools.lru_cache(maxsize=32)
 def _trainer(model: Network) -> LevenbergMarquardt:
-    return LevenbergMarquardt(model, 0.0, tolerance=3e-4)
+    return LevenbergMarquardt(model, 0.0, tolerance=3e-4, method=_SCANS)
 
 
 def _scales(candidate: Candidate) -> tuple[Array, Array]:

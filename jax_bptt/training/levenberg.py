@@ -13,6 +13,7 @@ from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.engine.flat import from_vector, to_vector
 from jax_bptt.engine.precision import devices_for_float64, full_precision
 from jax_bptt.network.curvature import normal_equations
+from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Examples, Objective
 from jax_bptt.network.unroll import row_keys
@@ -51,8 +52,8 @@ class LevenbergMarquardt(Trainer):
 
     steps_per_validation = 1
 
-    def __init__(self, model: Network, weight_decay: Any, tolerance: float) -> None:
-        super().__init__(Objective(model, mesh=devices_for_float64()))
+    def __init__(self, model: Network, weight_decay: Any, tolerance: float, method: Method) -> None:
+        super().__init__(Objective(model, method=method, mesh=devices_for_float64()))
         self._weight_decay, self._tolerance = weight_decay, tolerance
 
     def reason(self, train_state: TrainState) -> str | None:
@@ -160,4 +161,4 @@ def levenberg_marquardt(
         raise ValueError(
             f"weight_decay and tolerance must not be negative: {weight_decay}, {tolerance}."
         )
-    return LevenbergMarquardt(model, weight_decay, tolerance)
+    return LevenbergMarquardt(model, weight_decay, tolerance, BPTT())
