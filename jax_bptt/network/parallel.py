@@ -25,7 +25,7 @@ class Parallel(Method):
     The result is the sequential one to rounding. Where Newton's method does not
     converge, as in a chaotic network, the batch runs sequentially instead. So does
     a state that has integers, in which convergence cannot be told. For the same reason
-    its products are in full precision on any device.
+    Newton's products are in full precision on any device.
 
     It holds an n by n Jacobian for each step and row, where n is the size of the
     whole state, and refuses more than 2^28 entries in all.
@@ -38,7 +38,6 @@ class Parallel(Method):
         True
     """
 
-    @full_precision()
     def _scan(self, system: System, params: Params, start: Any, total: bool) -> tuple[Any, Any]:
         (batch, steps), leaves = system.shape, jax.tree.leaves(start)
         sequential = functools.partial(super()._scan, system, params, start, total)
@@ -57,6 +56,7 @@ class Parallel(Method):
             results = steps(parallel.previous(to_vector(x0), x))[1]
             return from_vector(x[-1], x0), results
 
+        @full_precision()
         def at_once() -> tuple[Any, Any]:
             carry, results = system.each_row(from_solution, start, system.series, x)
             return carry, summed(results) if total else results
@@ -65,6 +65,7 @@ class Parallel(Method):
         return lax.cond(converged.all(), at_once, sequential)
 
 
+@full_precision()
 def solve(system: System, params: Params, start: Any) -> tuple[Array, Array, Array]:
     """`parallel.newton` for each row, with no derivative."""
     params, start, rows, series = lax.stop_gradient((params, start, system.rows, system.series))
