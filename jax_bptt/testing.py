@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_bptt.cells.base import Cell, Params, State, cast_floats
 from jax_bptt.engine.flat import from_vector, to_vector
-from jax_bptt.engine.precision import in_float64
+from jax_bptt.engine.precision import cast_floats, in_float64
+from jax_bptt.layers.cells.cell import Cell
+from jax_bptt.layers.contexts import Params, State
 from jax_bptt.network.model import Network
 
 __all__ = ["check_cell"]

@@ -54,7 +54,7 @@ def random_params(model, features, seed=0, dtype=np.float64):
 
 def random_batch(model, rows, steps, features, seed=0, **fields):
     inputs = normal(seed + 1, rows, steps, features)
-    return jb.Batch(inputs, normal(seed + 2, *output_shape(model.layers, inputs.shape)), **fields)
+    return jb.Batch(inputs, normal(seed + 2, *output_shape(model, inputs)), **fields)
 
 
 @dataclasses.dataclass(frozen=True)

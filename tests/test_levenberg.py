@@ -16,13 +16,13 @@ from jax.flatten_util import ravel_pytree
 import jax_bptt as jb
 from jax_bptt import classic
 from jax_bptt.engine import sensitivities
-from jax_bptt.network.curvature import normal_equations
+from jax_bptt.methods.curvature import normal_equations
 from jax_bptt.network.objective import Objective
 
 
 def equations_of(model, params, batch, state=None):
-    examples = Objective(model).checked(params, batch, state)
-    return jax.jit(normal_equations, static_argnums=0)(model, params, examples)
+    checked = Objective(model).checked(params, batch, state)
+    return jax.jit(normal_equations, static_argnums=0)(model, params, *checked)
 
 
 def test_curvature_is_that_of_the_dense_matrices(x64):

@@ -19,8 +19,10 @@ SOURCES = sorted(p for p in (ROOT / "jax_bptt").rglob("*.py") if not p.name.star
 LAYERS = [
     {"classic"},
     {"engine"},
-    {"cells", "losses"},
-    {"network"},
+    {"layers", "losses"},
+    {"cells", "network"},
+    {"methods"},
+    {"files"},
     {"training"},
     {"analysis", "interop", "testing"},
     {"identification"},
@@ -46,7 +48,7 @@ def test_imports_go_one_way_and_use_only_public_jax():
         own, names = module_name(path).split(".")[1], list(imports(path))
         used = {name.split(".")[1] for name in names if name.startswith("jax_bptt.")} - {own}
         assert all(level[part] < level[own] for part in used), path
-        assert not (own in ("engine", "cells") and used), path
+        assert not (own == "engine" and used), path
         assert not any("._src" in name for name in names), path
 
 

@@ -72,7 +72,7 @@ def require_agreement(name, gradient, expected):
     limit = 1e-3 if jax.default_backend() == "cpu" else 2e-2
     error = np.abs(np.asarray(gradient) - expected).max() / np.abs(expected).max()
     if not error < limit:
-        raise SystemExit(f"The gradient of {name} differs by {error:.1e}.")
+        raise SystemExit(f"The result of {name} differs by {error:.1e}.")
 
 
 def geometric_mean(values):

@@ -9,14 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from jax_bptt.analysis.least_squares import least_squares
-from jax_bptt.cells.base import Cell, Params, State, cast_floats
 from jax_bptt.engine.flat import from_vector, to_vector
-from jax_bptt.engine.precision import in_float64
-from jax_bptt.network.batch import as_array
-from jax_bptt.network.compiling import Compiled, meaning_of_layers
-from jax_bptt.network.layers import Bidirectional, Last
-from jax_bptt.network.model import Network, checked_sequences
-from jax_bptt.network.stack import Stack
+from jax_bptt.engine.precision import cast_floats, in_float64
+from jax_bptt.layers.contexts import Params, State, Step, shape_of
+from jax_bptt.layers.protocol import each_input
+from jax_bptt.network.batch import Batch, as_array
+from jax_bptt.network.compiling import Compiled, meaning_of_model
+from jax_bptt.network.forward import in_dtype
+from jax_bptt.network.inputs import checked_inputs
+from jax_bptt.network.model import Network
+from jax_bptt.network.shapes import kind_of, size_of
 
 
 class FixedPoint(NamedTuple):
@@ -70,14 +72,14 @@ def fixed_points(
         [(-0.958, 'stable'), (0.0, 'unstable'), (0.958, 'stable')]
     """
     _require_one_way(model)
-    if np.ndim(inputs := as_array("inputs", inputs)) != 1:
-        raise ValueError(f"inputs must have shape (features,), but has shape {np.shape(inputs)}.")
-    checked_sequences(model, params, inputs[None, None], None, None, None)
+    one_step = each_input(_as_one_step, kind_of(model), inputs, "inputs")
+    one_step = checked_inputs(model, params, Batch(one_step, None), None)[0].inputs
+    inputs, size = jax.tree.map(lambda x: x[0, 0], one_step), size_of(one_step)
     params, inputs, starts = jax.device_get((params, inputs, starts))
     with in_float64():
         params, random = cast_floats(params, jnp.float64), np.random.default_rng(0)
-        given = model, meaning_of_layers(model.layers, params, len(inputs)), params
-        like = jax.tree.map(lambda x: x[0], model.initial_state(params, 1))
+        given = model, meaning_of_model(model, params, size), params
+        like = jax.tree.map(lambda x: x[0], model.initial_state(params, 1, size))
         if starts is None:
             sizes = np.geomspace(0.1, 3, count)[:, None]
             x = to_vector(like) + sizes * random.normal(size=(count, len(to_vector(like))))
@@ -130,15 +132,15 @@ def lyapunov_spectrum(
         [[-0.1 -1. ]]
     """
     _require_one_way(model)
-    data = checked_sequences(model, params, inputs, state, None, None)
-    rows, steps, features = data.inputs.shape
-    params, data = jax.device_get((params, data))
+    batch, state = checked_inputs(model, params, Batch(inputs, None), state)
+    (rows, steps), features = shape_of(batch.inputs), size_of(batch.inputs)
+    params, inputs, state = jax.device_get((params, batch.inputs, state))
     warmup = steps // 10 if warmup is None else warmup
     with in_float64():
         params = cast_floats(params, jnp.float64)
-        start = model.initial_state(params, rows)
-        if data.state is not None:
-            start = jax.tree.map(lambda own, x: jnp.asarray(x, own.dtype), start, data.state)
+        start = model.initial_state(params, rows, features)
+        if state is not None:
+            start = jax.tree.map(lambda own, x: jnp.asarray(x, own.dtype), start, state)
         size = int(jax.eval_shape(jax.vmap(to_vector), start).shape[1])
         count = size if count is None else count
         if not (0 <= warmup < steps and 0 < count <= size):
@@ -147,17 +149,16 @@ def lyapunov_spectrum(
                 f"{size}, but got warmup={warmup} and count={count}."
             )
         frame = np.linalg.qr(np.random.default_rng(0).normal(size=(size, count)))[0]
-        meaning = meaning_of_layers(model.layers, params, features)
-        sums = np.asarray(_growth(model, meaning, params, start, data.inputs, frame, warmup))
+        meaning = meaning_of_model(model, params, features)
+        sums = np.asarray(_growth(model, meaning, params, start, inputs, frame, warmup))
     if np.isnan(sums).any():
         raise FloatingPointError("The trajectory runs into NaN or infinity, so it has no spectrum.")
     return -np.sort(-sums / (steps - warmup))
 
 
 def _next_state(model: Network, params: Params, state: State, inputs: Array) -> State:
-    layers = tuple(layer for layer in model.layers if not isinstance(layer, Last))
-    weights = [p for layer, p in zip(model.layers, params) if not isinstance(layer, Last)]
-    return Stack(layers, lambda p: p, jnp.float64, None).advance(weights, state, inputs)[1]
+    inputs = in_dtype(model, inputs, jnp.float64)
+    return cast_floats(Step(jnp.float64).call(model, params, state, inputs)[1], jnp.float64)
 
 
 def _map(model: Network, params: Params, like: State, inputs: Array, x: Array) -> Array:
@@ -214,10 +215,23 @@ def _as_rows(states: State, like: State) -> Array:
     return jax.vmap(to_vector)(jax.tree.map(rows, states, like))
 
 
+def _as_one_step(name: str, kind: Any, x: Any) -> Any:
+    if np.ndim(x := as_array(name, x)) != 1:
+        raise ValueError(f"{name} must have shape (features,), but has shape {np.shape(x)}.")
+    return x[None, None]
+
+
 def _require_one_way(model: Network) -> None:
-    if any(isinstance(layer, Bidirectional) for layer in model.layers):
-        raise ValueError(
-            "A Bidirectional layer has no one step from state to state. Take its cell."
-        )
-    if not any(isinstance(layer, Cell) for layer in model.layers):
+    for i, layer in enumerate(model.layers):
+        if not layer.is_causal:
+            raise ValueError(
+                f"{layer} looks at the future, so it has no one step from state to state. "
+                "Of a Bidirectional layer, take its cell."
+            )
+        if layer.ends_time and layer.has_state:
+            raise ValueError(
+                f"{layer} pools over time, which is no part of the dynamics. Study the layers "
+                f"before the pooling, as in jb.Network(*model.layers[:{i}]) with params[:{i}]."
+            )
+    if not model.has_state:
         raise ValueError("The network has no cell, and so no state to study.")

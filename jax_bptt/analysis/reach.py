@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_bptt.cells.base import Params, State
+from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.losses import squared_error
+from jax_bptt.methods.gradient import adjoint
 from jax_bptt.network.batch import Batch
-from jax_bptt.network.gradient import adjoint
-from jax_bptt.network.layers import Last
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Objective
 from jax_bptt.network.scoring import Loss, counted
@@ -77,10 +76,10 @@ def gradient_reach(
         >>> reach.verdict, reach.steps, round(reach.rate, 3)
         ('vanishes', 6, -0.693)
     """
-    data, targets, weights = jax.device_get(Objective(model, loss).checked(params, batch, state))
-    rows, steps, _ = data.inputs.shape
-    has_time = Last() not in model.layers
-    counts = counted(targets, weights, data.lengths, has_time) & (targets == targets)
+    batch, state = Objective(model, loss).checked(params, batch, state)
+    targets, lengths, weights = jax.device_get((batch.targets, batch.lengths, batch.weights))
+    (rows, steps), has_time = shape_of(batch.inputs), not model.ends_time
+    counts = counted(targets, weights, lengths, has_time) & (targets == targets)
     if has_time:
         counts = counts.any(tuple(range(2, counts.ndim)))
         last = np.where(counts, np.arange(steps), -1).max(1, initial=-1)
@@ -89,7 +88,7 @@ def gradient_reach(
             only = np.where(only.reshape(only.shape + (1,) * (weights.ndim - 2)), weights, 0)
         batch = batch._replace(weights=only)
     else:
-        lengths = np.full(rows, steps) if data.lengths is None else data.lengths
+        lengths = np.full(rows, steps) if lengths is None else lengths
         last = np.where(counts.reshape(rows, -1).any(1), lengths - 1, -1)
     deltas = adjoint(model, params, batch, loss, state=state)
     if not deltas or last.max(initial=-1) < 0:

@@ -13,11 +13,11 @@ import pandas as pd
 
 from jax_bptt.cli import plots
 from jax_bptt.cli.table import Table, as_text_cell, read_table
+from jax_bptt.files import archive
 from jax_bptt.identification import clock
 from jax_bptt.identification.identify import identify
 from jax_bptt.identification.plant import Plant, Scores
 from jax_bptt.identification.recordings import unbroken
-from jax_bptt.training import archive
 from jax_bptt.training.job import Interrupted
 
 

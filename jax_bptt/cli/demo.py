@@ -6,12 +6,12 @@ import numpy as np
 import optax
 
 from jax_bptt import classic
-from jax_bptt.cells import GRU
 from jax_bptt.cli.commands import describe
 from jax_bptt.identification.identify import identify
 from jax_bptt.identification.plant import WARMUP, Scores
+from jax_bptt.layers.cells.gru import GRU
+from jax_bptt.layers.stateless import Dense
 from jax_bptt.network.batch import Batch
-from jax_bptt.network.layers import Dense
 from jax_bptt.network.model import Network
 from jax_bptt.training.fit import fit
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_bptt.training.archive import replacing
+from jax_bptt.files.archive import replacing
 
 _FORMATS = ".png", ".pdf", ".svg", ".jpg"
 

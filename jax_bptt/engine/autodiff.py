@@ -5,13 +5,13 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jax_bptt.engine import plan
+from jax_bptt.engine.allowlist import buffers
 from jax_bptt.engine.graph import RULES, aval, is_callback, size_in_bytes, walk
 from jax_bptt.engine.layout import inlined
 from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.plan import Options
 from jax_bptt.engine.recurrence import Arrays
 from jax_bptt.engine.rules import trace_rule
-from jax_bptt.engine.stepwise import buffers
 
 
 def run_with_autodiff(step: ClosedJaxpr, x0: Arrays, u: Arrays, options: Options) -> Arrays:

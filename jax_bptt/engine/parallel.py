@@ -17,7 +17,8 @@ MOST_ITERATIONS = 32
 _SWEEPS = 8
 
 Advance = Callable[[Array], Array]
-"""From x(0..K-1) to F of each, both (K, n)."""
+"""From x(0..K-1) to F of each, both (K, n). Or both are (K, units, n), where the
+units do not interact: the Jacobian is then one n by n block for each."""
 
 
 def previous(x0: Array, x: Array) -> Array:
@@ -50,6 +51,13 @@ def newton(advance: Advance, x0: Array, steps: int) -> tuple[Array, Array, Array
     return lax.while_loop(lambda c: ~c[1] & (c[2] < MOST_ITERATIONS), iterate, start)
 
 
+def linear(advance: Advance, x0: Array, steps: int) -> Array:
+    """x(1..K), where F is linear in x. One Newton step from zero is then exact."""
+    zero = jnp.zeros((steps, *x0.shape), x0.dtype)
+    residual, dg_dx = jax.linearize(lambda x: advance(previous(x0, x)) - x, zero)
+    return lax.stop_gradient(_solve(dg_dx, -residual))
+
+
 def differentiable(advance: Advance, x0: Array, x: Array) -> Array:
     """The solution `x`, with the derivatives that g = 0 implies."""
     return lax.custom_root(lambda x: advance(previous(x0, x)) - x, x, lambda _, x: x, _solve)
@@ -57,7 +65,7 @@ def differentiable(advance: Advance, x0: Array, x: Array) -> Array:
 
 def _solve(dg_dx: Callable[[Array], Array], b: Array) -> Array:
     """v with dg/dx v = b, that is v(k) = J(k) v(k-1) - b(k)."""
-    identity = jnp.eye(b.shape[1], dtype=b.dtype)
+    identity = jnp.eye(b.shape[-1], dtype=b.dtype)
 
     def column(unit: Array) -> Array:
         everywhere = jnp.broadcast_to(unit, b.shape)
@@ -66,5 +74,5 @@ def _solve(dg_dx: Callable[[Array], Array], b: Array) -> Array:
     def compose(early: Any, late: Any) -> tuple[Array, Array]:
         return small_product(late[0], early[0]), small_product(late[0], early[1]) + late[1]
 
-    J = jax.vmap(column, out_axes=2)(identity)
+    J = jax.vmap(column, out_axes=-1)(identity)
     return lax.associative_scan(compose, (J, -b[..., None]))[1][..., 0]

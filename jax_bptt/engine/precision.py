@@ -1,4 +1,4 @@
-"""Where a computation needs more precision than its arrays or its device would give it."""
+"""The dtypes to compute in, and where they must be more precise than the arrays or the device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 
 def is_narrow(x: Any) -> bool:
@@ -17,6 +18,31 @@ def is_narrow(x: Any) -> bool:
 def widened(tree: Any) -> Any:
     """The tree, with its narrow floats in float32."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_narrow(x) else x, tree)
+
+
+def float_dtype(tree: Any) -> Any:
+    """The real dtype of these weights, which is that of the network's results."""
+    dtypes = [jnp.result_type(x) for x in jax.tree.leaves(tree)]
+    floats = [jnp.finfo(dtype).dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
+    return max(floats, key=lambda dtype: dtype.itemsize, default=jnp.result_type(float))
+
+
+def working_dtype(tree: Any) -> Any:
+    """The dtype that a network with these weights computes in: float32 or better."""
+    return max(jnp.dtype("float32"), float_dtype(tree), key=lambda dtype: dtype.itemsize)
+
+
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    """The tree as arrays, with the floating ones in `dtype` and the complex ones as precise."""
+
+    def cast(x: Any) -> Array:
+        x = jnp.asarray(x)
+        if jnp.iscomplexobj(x):
+            is_double = jax.dtypes.canonicalize_dtype(dtype).itemsize > 4
+            return x.astype(jnp.complex128 if is_double else jnp.complex64)
+        return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return jax.tree.map(cast, tree)
 
 
 def full_precision() -> Any:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, mapped_aval
 
+from jax_bptt.engine.allowlist import why_not_allowed
 from jax_bptt.engine.autodiff import run_with_autodiff
 from jax_bptt.engine.dispatch import run_traced
 from jax_bptt.engine.plan import Choice, Options, do_without
 from jax_bptt.engine.recurrence import Arrays
-from jax_bptt.engine.stepwise import why_stepwise
 
 Carry = TypeVar("Carry")
 
@@ -156,5 +156,5 @@ def _prepared(jaxpr: Jaxpr, carried: int) -> _Prepared:
     if jaxpr not in _known:
         # It gets a copy, or else the entry would keep its own key alive.
         run = jax.jit(functools.partial(run_traced, jaxpr.replace()), static_argnums=3, inline=True)
-        _known[jaxpr] = _Prepared(why_stepwise(jaxpr, carried), run)
+        _known[jaxpr] = _Prepared(why_not_allowed(jaxpr, carried), run)
     return _known[jaxpr]

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_bptt.cells import StateSpace
 from jax_bptt.engine.precision import full_precision
 from jax_bptt.identification import recordings
 from jax_bptt.identification.plant import Members, Plant, Scores
 from jax_bptt.identification.problem import Candidate, Problem
 from jax_bptt.identification.recordings import Scaling, Stretch
 from jax_bptt.identification.search import Search
-from jax_bptt.network.layers import Dense
+from jax_bptt.layers.cells.state_space import StateSpace
+from jax_bptt.layers.stateless import Dense
 from jax_bptt.network.model import Network
 from jax_bptt.training.job import Interrupted, progress_bar
 

@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array
 
 from jax_bptt.analysis.least_squares import least_squares
-from jax_bptt.cells.base import Params
 from jax_bptt.engine.precision import full_precision
+from jax_bptt.files import archive
+from jax_bptt.files.archive import PathLike
+from jax_bptt.files.description import describe, rebuild
 from jax_bptt.identification import clock
 from jax_bptt.identification.recordings import Scaling, by_names, columns, shifted, unbroken
+from jax_bptt.layers.contexts import Params
 from jax_bptt.network import shapes
 from jax_bptt.network.model import Network
-from jax_bptt.training import archive
-from jax_bptt.training.archive import PathLike
-from jax_bptt.training.description import describe, rebuild
 
 WARMUP = 50
 _FAR, _LOST = 100, 1e4  # In standard deviations of the recorded outputs.
@@ -218,7 +218,7 @@ _IN_ARRAYS = (
 
 def _template(model: Network, inputs: int, count: int) -> dict[str, Any]:
     """The shapes of the arrays in a file."""
-    params = shapes.params_like(model.layers, inputs)
+    params = shapes.shapes_of(model, inputs).params
     u, y, x = (np.zeros(n) for n in (inputs, len(params[1]["b"]), len(params[0]["c"])))
     members = jax.tree.map(lambda a: np.broadcast_to(0, (count, *a.shape)), Members(params, x, y))
     values = members, Scaling(u, u), Scaling(y, y), u, np.stack([u, u]), Scores(y, y), Scores(y, y)

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_bptt.cells import StateSpace
-from jax_bptt.cells.base import Params, cast_floats
 from jax_bptt.engine.flat import to_vector
+from jax_bptt.engine.precision import cast_floats
 from jax_bptt.identification.guesses import Linear
 from jax_bptt.identification.recordings import Stretch
-from jax_bptt.network.layers import Dense
-from jax_bptt.network.methods import BPTT
+from jax_bptt.layers.cells.state_space import StateSpace
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.stateless import Dense
+from jax_bptt.methods.bptt import BPTT
+from jax_bptt.network.batch import Batch
 from jax_bptt.network.model import Network
-from jax_bptt.network.objective import Examples
-from jax_bptt.network.stack import Sequences
 from jax_bptt.training.levenberg import LevenbergMarquardt
 
 MOST_STARTS = 128
@@ -94,7 +94,7 @@ class Problem:
         self.held_out = np.concatenate([np.arange(len(p.u)) >= p.split for p in self.parts])
         self._inputs = jnp.asarray(u[None], jnp.float32)
         inputs, targets = (jnp.asarray(x[None, ~self.held_out], jnp.float32) for x in (u, self.y))
-        self._examples = Examples(Sequences(inputs), targets, None)
+        self._batch = Batch(inputs, targets)
         self._probe = _probe(u[~self.held_out, :-1])
 
     def risk(self, params: Params) -> float:
@@ -153,7 +153,7 @@ class Problem:
             for _ in range(steps):
                 if self.stop.is_set():
                     return best
-                state, info = trainer.compiled_update(state, self._examples)
+                state, info = trainer.step(state, self._batch)
                 if not info.finite or trainer.reason(state):
                     break
             new = judged(state.params, decay)

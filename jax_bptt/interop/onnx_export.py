@@ -1,18 +1,22 @@
 """Networks as ONNX graphs of ONNX's own recurrent operators."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_bptt.cells import GRU, LSTM, Elman, LearnedState
-from jax_bptt.cells.base import Params
+from jax_bptt.files.archive import PathLike, replacing
+from jax_bptt.layers.cells.elman import Elman
+from jax_bptt.layers.cells.gru import GRU
+from jax_bptt.layers.cells.learned_state import LearnedState
+from jax_bptt.layers.cells.lstm import LSTM
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.stateless import Dense, Dropout
 from jax_bptt.network import shapes
-from jax_bptt.network.layers import Dense, Dropout
 from jax_bptt.network.model import Network
-from jax_bptt.training.archive import PathLike, replacing
 
 _OPSET = 17
 _ACTIVATIONS = {jnp.tanh: "Tanh", jax.nn.relu: "Relu", jax.nn.sigmoid: "Sigmoid"}
@@ -32,12 +36,12 @@ def to_onnx(model: Network, params: Params, path: PathLike | None = None) -> Any
     import onnx
     from onnx import helper
 
-    features = shapes.input_size_of(model.layers, params)
+    features = shapes.input_size_of(model, params)
     if not features:
         raise ValueError("ONNX's recurrent operators need at least one input feature.")
     graph = _Graph()
     x = graph.node("Transpose", ["inputs"], perm=[1, 0, 2])
-    for layer, weights in zip(model.layers, jax.device_get(params)):
+    for layer, weights in _in_order(model, jax.device_get(params)):
         if type(layer) is LearnedState:  # The state is an input of the graph.
             layer, weights = layer.cell, weights["cell"]
         if type(layer) in _OPERATORS:
@@ -58,7 +62,7 @@ def to_onnx(model: Network, params: Params, path: PathLike | None = None) -> Any
         ]
 
     ins = ports("inputs", features, "state")
-    outs = ports("outputs", shapes.output_size(model.layers, features), "next_state")
+    outs = ports("outputs", shapes.shapes_of(model, features).sizes[-1], "next_state")
     result = helper.make_model_gen_version(
         helper.make_graph(graph.nodes, "jax_bptt", ins, outs, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -70,6 +74,12 @@ def to_onnx(model: Network, params: Params, path: PathLike | None = None) -> Any
         with replacing(path) as file:
             file.write(result.SerializeToString())
     return result
+
+
+def _in_order(model: Network, params: Params) -> Iterator[tuple[Any, Params]]:
+    """The layers and their weights, with nested networks opened."""
+    for layer, weights in zip(model.layers, params):
+        yield from _in_order(layer, weights) if type(layer) is Network else [(layer, weights)]
 
 
 class _Graph:

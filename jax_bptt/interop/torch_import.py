@@ -6,9 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_bptt.cells import GRU, LSTM, Cell, Elman, Layer
-from jax_bptt.cells.base import Params
-from jax_bptt.network.layers import Bidirectional, Dropout
+from jax_bptt.layers.bidirectional import Bidirectional
+from jax_bptt.layers.cells.cell import Cell
+from jax_bptt.layers.cells.elman import Elman
+from jax_bptt.layers.cells.gru import GRU
+from jax_bptt.layers.cells.lstm import LSTM
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.protocol import Layer
+from jax_bptt.layers.stateless import Dropout
 from jax_bptt.network.model import Network
 
 

@@ -1,1 +1,1 @@
-"""Layers, batches and losses: from a stack of layers to one step for the engine."""
+"""A network with a batch and a loss: the checks, the forward pass and the objective."""

@@ -1,6 +1,6 @@
 """A batch of sequences, and the checks of its arrays."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -21,9 +21,10 @@ class Batch(_Fields):
     """Sequences with their targets. It is a pytree.
 
     Attributes:
-        inputs: (batch, time, features). There may be no features.
-        targets: (batch, time, outputs), or (batch, time) for labels; with `Last` in the
-            network, without the time axis. A NaN is a missing target.
+        inputs: (batch, time, features), or a dict of such arrays for a network with `Select`.
+            There may be no features.
+        targets: (batch, time, outputs), or (batch, time) for labels; if the network ends
+            the time axis, as `Last` does, without that axis. A NaN is a missing target.
         lengths: (batch,) integers. Later steps are padding, whatever they hold.
         resets: (batch, time) booleans. Where true, the state returns to the
             cell's initial state before that step.
@@ -67,10 +68,11 @@ def require_one_array(inputs: Any) -> None:
     """Rows have at most two axes. Parts that have the batch and time are several inputs."""
     parts = [getattr(x, "shape", ()) for x in inputs] if isinstance(inputs, tuple | list) else []
     is_several = len({shape[:2] for shape in parts}) == 1 and any(len(shape) > 2 for shape in parts)
-    if is_several or isinstance(inputs, Mapping):
+    if is_several:
         raise ValueError(
             f"inputs must be one array, but is a {type(inputs).__name__} of several. Join them "
-            "along their last axis, as in np.concatenate([first, second], -1)."
+            "along their last axis, as in np.concatenate([first, second], -1), or give a dict "
+            "and pick its entries with jb.Select."
         )
 
 

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jax_bptt import losses
-from jax_bptt.cells.base import Cell, Layer, Params, cast_floats, working_dtype
 from jax_bptt.engine.fingerprint import Fingerprint, fingerprint
-from jax_bptt.engine.precision import widened
+from jax_bptt.engine.precision import working_dtype
+from jax_bptt.layers.chain import Chain
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.protocol import Layer, Size, input_types, trial
 from jax_bptt.network import shapes
-from jax_bptt.network.layers import Bidirectional, Embed, Stateless
 from jax_bptt.network.snapshots import cached_by_snapshot
 
 _MOST_PROGRAMS = 32
@@ -36,8 +36,11 @@ class Own(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Callbacks are told apart by their owner, which the cache keeps alive."""
-        kind = type(self.thing) if isinstance(self.thing, Layer) else None
-        return kind, self.fingerprint.digest, self.fingerprint.calls_out and id(self.thing)
+        return (
+            _outline(self.thing),
+            self.fingerprint.digest,
+            self.fingerprint.calls_out and id(self.thing),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +86,8 @@ def is_built_in(thing: Any) -> bool:
     if isinstance(thing, Layer):
         is_ours = type(thing).__module__.startswith("jax_bptt.")
         return is_ours and all(map(is_built_in, vars(thing).values()))
+    if isinstance(thing, tuple):
+        return all(map(is_built_in, thing))
     name = getattr(thing, "__name__", "")
     return not callable(thing) or any(
         getattr(x, name, None) is thing for x in (losses, jax.nn, jnp)
@@ -102,26 +107,31 @@ def _fingerprint(thing: Any, use: Callable[..., Any], structure: Any, types: Any
     return fingerprint(functools.partial(use, thing), *arguments)
 
 
-def meaning_of_layers(layers: shapes.Layers, params: Params, features: int) -> tuple[Any, ...]:
-    def of(layer: Layer, weights: Params, size: int) -> Hashable | Own:
-        if is_built_in(layer):
-            return layer
-        is_tokens = isinstance(layer, Embed)
-        inputs = jax.ShapeDtypeStruct((size,), "int32" if is_tokens else working_dtype(params))
-        return own(layer, _all_uses, weights, inputs)
+def meaning_of_model(model: Chain, params: Params, input_size: Size) -> tuple[Any, ...]:
+    """What each layer computes now."""
+    if _is_all_built_in(model):
+        return (model,)
 
-    return tuple(map(of, layers, params, shapes.input_sizes(layers, features)))
+    def of(layer: Layer, weights: Params, kind: Any, size: Size) -> Hashable | Own:
+        inputs = input_types(kind, size, working_dtype(params))
+        return layer if is_built_in(layer) else own(layer, _all_uses, weights, inputs)
+
+    sizes = shapes.shapes_of(model, input_size).sizes
+    return tuple(map(of, model.layers, params, model.kinds("features"), sizes))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_all_built_in(model: Chain) -> bool:
+    return is_built_in(model.layers)
 
 
 def _all_uses(layer: Layer, weights: Params, inputs: Any) -> Any:
-    weights, key = widened(weights), jax.random.key(0)
-    if isinstance(layer, Bidirectional):
-        return _all_uses(layer.cell, weights[0], inputs)
-    if isinstance(layer, Stateless):
-        return layer.apply(weights, inputs, None), layer.apply(weights, inputs, key)
-    if not isinstance(layer, Cell):
-        return None
-    first = cast_floats(layer.initial_state(weights), inputs.dtype)
-    state = lax.optimization_barrier(first)  # It stands for any state.
-    uses = layer.step(weights, state, inputs), layer.output(weights, state, inputs)
-    return first, uses, layer.add_noise(weights, state, key)
+    return trial(layer, weights, inputs), trial(layer, weights, inputs, jax.random.key(0))
+
+
+def _outline(thing: Any) -> Hashable:
+    """What a layer says of itself and of its parts, which a trace of one step does not show."""
+    if isinstance(thing, Layer):
+        said = thing.is_causal, thing.ends_time, repr(thing.input_kind("ends"))
+        return type(thing), said, *map(_outline, vars(thing).values())
+    return tuple(filter(None, map(_outline, thing))) if isinstance(thing, tuple) else None

@@ -1,6 +1,7 @@
 """A network joined with its loss and penalty: what every trainer minimises."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,37 +10,21 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State, float_dtype, working_dtype
-from jax_bptt.engine.precision import widened
+from jax_bptt.engine.method import Method
+from jax_bptt.engine.precision import cast_floats, float_dtype, widened, working_dtype
+from jax_bptt.engine.system import System
+from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.losses import squared_error
-from jax_bptt.network import rtrl, scoring
+from jax_bptt.network import scoring, shapes
 from jax_bptt.network.batch import Batch
-from jax_bptt.network.compiling import meaning_of_layers, own
-from jax_bptt.network.layers import Last
-from jax_bptt.network.methods import BPTT, Method
-from jax_bptt.network.model import Network, checked_sequences, state_types
+from jax_bptt.network.compiling import meaning_of_model, own
+from jax_bptt.network.forward import as_system, row_keys
+from jax_bptt.network.inputs import checked_inputs
+from jax_bptt.network.model import Network, checked_method
 from jax_bptt.network.scoring import Loss
-from jax_bptt.network.shapes import output_shape
 from jax_bptt.network.sharding import Devices, as_mesh, like_inputs, over_rows, reachable
-from jax_bptt.network.stack import Readout, Sequences
-from jax_bptt.network.system import System
-from jax_bptt.network.unroll import row_keys, unroll
 
 Penalty = Callable[[Params, tuple[State, ...]], Array]
-
-
-class Examples(NamedTuple):
-    """A batch that has been checked, with the batch first on every leaf."""
-
-    sequences: Sequences
-    targets: Array
-    weights: Array | None
-
-    def system(self, model: Network, params: Params, method: Method, readout: Readout) -> System:
-        """The network on these sequences. The readout is given the targets and weights."""
-        place = "rows" if Last() in model.layers else "series"
-        readout = readout._replace(**{place: (self.targets, self.weights)})
-        return unroll(model.layers, params, self.sequences, method, readout)
 
 
 class Totals(NamedTuple):
@@ -74,139 +59,137 @@ class Objective:
 
     model: Network
     loss: Loss = squared_error
-    method: Method = BPTT()
+    method: Method = Method()
     penalty: Penalty | None = None
     mesh: Devices = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, Network):
             raise ValueError(f"model must be a Network(...), but got {self.model!r}.")
-        if not isinstance(self.method, Method):
-            raise ValueError(f"method must be one such as BPTT(), but got {self.method!r}.")
-        if isinstance(self.method, rtrl.RTRL):
-            rtrl.require_causal(self.model.layers)
+        checked_method(self.method).require(self.model.is_causal)
         object.__setattr__(self, "mesh", as_mesh(self.mesh))
 
-    def checked(self, params: Params, batch: Batch, state: State = None) -> Examples:
-        """The batch as arrays, or a `ValueError` that says what is wrong."""
-        if not isinstance(batch, Batch):
-            raise ValueError(f"Expected a Batch(inputs, targets), but got {type(batch).__name__}.")
-        timing = batch.lengths, batch.resets
-        data = checked_sequences(self.model, params, batch.inputs, state, *timing)
-        shape = output_shape(self.model.layers, data.inputs.shape)
-        given = batch.targets, batch.weights, data.lengths
-        examples = Examples(data, *scoring.checked_targets(self.loss, shape, *given))
-        return reachable(self.mesh, examples)
+    def checked(self, params: Params, batch: Batch, state: State = None) -> tuple[Batch, State]:
+        """The batch and the state as arrays, or a `ValueError` that says what is wrong."""
+        own, state = checked_inputs(self.model, params, require_batch(batch), state)
+        shape = shapes.output_shape(self.model, own.inputs)
+        given = batch.targets, batch.weights, own.lengths
+        targets, weights = scoring.checked_targets(self.loss, shape, *given)
+        return reachable(self.mesh, (own._replace(targets=targets, weights=weights), state))
 
-    def meaning(self, params: Params, examples: Examples) -> tuple[Any, ...]:
-        """What it computes now on such examples: the loss, the penalty, then the rest."""
-        layers, inputs, targets = self.model.layers, examples.sequences.inputs, examples.targets
-        *steps, size = output_shape(layers, inputs.shape)
-        output = jax.ShapeDtypeStruct((size,), working_dtype(params))
-        dtype = jax.dtypes.canonicalize_dtype(targets.dtype)
-        target = jax.ShapeDtypeStruct(targets.shape[len(steps) :], dtype)
+    def meaning(self, params: Params, batch: Batch) -> tuple[Any, ...]:
+        """What it computes now on such a batch: the loss, the penalty, then the rest."""
+        size, (*steps, outputs) = (
+            shapes.size_of(batch.inputs),
+            shapes.output_shape(self.model, batch.inputs),
+        )
+        output = jax.ShapeDtypeStruct((outputs,), working_dtype(params))
+        dtype = jax.dtypes.canonicalize_dtype(batch.targets.dtype)
+        target = jax.ShapeDtypeStruct(batch.targets.shape[len(steps) :], dtype)
         loss, penalty = scoring.meaning_of_loss(self.loss, output, target), None
         if self.penalty is not None:
-            penalty = own(self.penalty, _of_one_row, params, state_types(self.model, params, 1))
-        meanings = meaning_of_layers(layers, params, inputs.shape[2])
-        return loss, penalty, *meanings, self.method, self.mesh
+            penalty = own(
+                self.penalty, _of_one_row, params, shapes.shapes_of(self.model, size).state
+            )
+        return loss, penalty, *meaning_of_model(self.model, params, size), self.method, self.mesh
 
-    def evaluate(self, params: Params, examples: Examples, key: Array | None = None) -> Evaluation:
+    def evaluate(
+        self,
+        params: Params,
+        batch: Batch,
+        state: State,
+        key: Array | None = None,
+        perturbation: State = None,
+    ) -> Evaluation:
         """The forward pass alone."""
 
-        def local(params: Params, examples: Examples, total: Callable[[Any], Any]) -> Evaluation:
-            totals, state = self._totals(params, examples)
-            return Evaluation(total(totals), state)
+        def local(params: Params, rows: Any, total: Callable[[Any], Any]) -> Evaluation:
+            state, *results = self.method.run(self._system(rows, params), total=True)
+            return Evaluation(total(_add_up(results)), state)
 
-        return self._on_devices(local, params, examples, key)
+        return self._on_devices(local, params, batch, state, key, perturbation)
 
-    def differentiate(self, params: Params, examples: Examples, key: Array | None) -> Evaluation:
+    def differentiate(self, params: Params, batch: Batch, state: State, key: Any) -> Evaluation:
         """The forward pass, and the gradient of the mean by the weights."""
 
-        def local(params: Params, examples: Examples, total: Callable[[Any], Any]) -> Evaluation:
-            if self.mesh is None or self.penalty is not None:
-                # With two sums, their two counts over all devices are needed beforehand.
-                whole, state, grads = self._gradient(params, examples, total)
-                return Evaluation(whole, state, total(grads))
-            # Devices that weight their own means by their counts need meet only once.
-            own, state, grads = self._gradient(params, examples, lambda own: own)
-            count = own.count.astype(own.loss.dtype)
-            loss, count, weighted = total((own.loss, count, _scaled(count, grads)))
+        def local(params: Params, rows: Any, total: Callable[[Any], Any]) -> Evaluation:
+            # With a penalty there are two means, whose counts over all devices must come first.
+            # Otherwise the devices weight their own means by their counts, and meet only once.
+            meets_once = self.mesh is not None and self.penalty is None
+            grads, (sums, state) = self.method.gradient(
+                functools.partial(self._system, rows),
+                params,
+                lambda results: _add_up(results) if meets_once else total(_add_up(results)),
+                lambda results, whole: _add_up(results).per(whole),
+            )
+            if not meets_once:
+                return Evaluation(sums, state, total(grads))
+            count = sums.count.astype(sums.loss.dtype)
+            loss, count, weighted = total((sums.loss, count, _scaled(count, grads)))
             return Evaluation(Totals(loss, count), state, _scaled(1 / count.clip(1), weighted))
 
-        found = self._on_devices(local, params, examples, key)
+        found = self._on_devices(local, params, batch, state, key, None)
         return found._replace(grads=optax.tree.cast_like(found.grads, params))
 
-    def _gradient(
-        self, params: Params, examples: Examples, total: Callable[[Totals], Totals]
-    ) -> Evaluation:
-        """The gradient of these examples' share in the mean over `total` of their totals."""
-
-        def share(params: Params) -> tuple[Array, Any]:
-            totals, state = self._totals(params, examples)
-            whole = total(totals)
-            return totals.per(whole), (whole, state)
-
-        if not isinstance(self.method, rtrl.RTRL):
-            grads, (whole, state) = jax.grad(share, has_aux=True)(params)
-            return Evaluation(whole, state, grads)
-        whole, state = share(params)[1]
-        system = self._system(params, examples, holds_state=False)
-        grads = rtrl.gradient(system, params, lambda part: add_up(part).per(whole))
-        return Evaluation(whole, state, grads)
-
-    def _system(self, params: Params, examples: Examples, holds_state: bool) -> System:
+    def _system(self, rows: Any, params: Params, holds_state: bool = True) -> System:
         """The network with its loss, as a system whose results are `Totals`."""
-        dtype = float_dtype(params)
+        batch, state, keys, perturbation = rows
 
-        def score(output: Array, live: Any, given: Any) -> Totals:
-            return Totals(*scoring.score(self.loss, output, live, given), None, None)
+        def score(*given: Any) -> Totals:
+            return Totals(*scoring.score(self.loss, *given), None, None)
 
-        def each_step(params: Params, output: Any, states: Any, live: Any, given: Any) -> Totals:
-            totals = (
-                Totals(None, None, None, None) if output is None else score(output, live, given)
-            )
-            if self.penalty is None:
-                return totals
-            live = jnp.asarray(True if live is None else live)
-            # Past its length, a row's states must not reach the gradient, even as 0 times NaN.
-            states = jax.tree.map(lambda x: jnp.where(live, x, jax.lax.stop_gradient(x)), states)
-            value = jnp.where(live, jnp.sum(self.penalty(params, states)), 0)
-            value = value.astype(dtype)
-            return totals._replace(penalty=value, live=live.astype(jnp.int32))
-
-        readout = Readout(each_step, score, holds_state=holds_state)
-        return examples.system(self.model, params, self.method, readout)
-
-    def _totals(self, params: Params, examples: Examples) -> tuple[Totals, State]:
-        has_state = examples.sequences.state is not None
-        results = self.method.run(self._system(params, examples, has_state), params, total=True)
-        return add_up(results.each_step, results.at_end), results.state if has_state else None
+        system = as_system(
+            *(self.model, params, batch, state, keys, self.method),
+            read=score,
+            watch=self.penalty and functools.partial(_penalise, self.penalty),
+            perturbation=perturbation,
+            holds_state=holds_state and state is not None,
+        )
+        return system._replace(state=lambda _: None) if state is None else system
 
     def _on_devices(
-        self, local: Callable[..., Evaluation], params: Params, examples: Examples, key: Any
+        self,
+        local: Callable[..., Evaluation],
+        params: Params,
+        batch: Batch,
+        state: State,
+        key: Any,
+        perturbation: State,
     ) -> Evaluation:
-        data, params = examples.sequences, widened(params)
-        data = data._replace(keys=row_keys(key, len(data.inputs)))
-        if self.mesh is None:
-            alone = like_inputs(data.inputs, lambda *given: local(*given, lambda x: x), False)
-            return alone(params, examples._replace(sequences=data))
-        if data.lengths is None and len(data.inputs) % self.mesh.size:
+        (count, steps), params = shape_of(batch.inputs), widened(params)
+        if self.mesh is not None and batch.lengths is None and count % self.mesh.size:
             # The rows that are added to fill the devices get the length zero.
-            data = data._replace(lengths=jnp.full(len(data.inputs), data.inputs.shape[1], "int32"))
+            batch = batch._replace(lengths=jnp.full(count, steps, "int32"))
+        rows = batch, state, row_keys(key, count), perturbation
+        if self.mesh is None:
+            return like_inputs(batch.inputs, lambda *x: local(*x, lambda y: y), False)(params, rows)
         by_row = Evaluation(False, True, False)  # pyright: ignore[reportArgumentType]
-        return over_rows(self.mesh, local, by_row, params, examples._replace(sequences=data))
+        return over_rows(self.mesh, local, by_row, params, rows)
 
 
-def _of_one_row(penalty: Penalty, params: Params, states: State) -> Array:
-    return penalty(*widened((params, jax.tree.map(lambda x: x[0], states))))
+def require_batch(batch: Any) -> Batch:
+    if not isinstance(batch, Batch):
+        raise ValueError(f"Expected a Batch(inputs, targets), but got {type(batch).__name__}.")
+    return batch
+
+
+def _penalise(penalty: Penalty, params: Params, state: State, live: Any) -> Totals:
+    live = jnp.asarray(True if live is None else live)
+    # Past its length, a row's state must not reach the gradient, even as 0 times NaN.
+    state = jax.tree.map(lambda x: jnp.where(live, x, jax.lax.stop_gradient(x)), state)
+    value = jnp.where(live, jnp.sum(penalty(params, state)), 0).astype(float_dtype(params))
+    return Totals(None, None, value, live.astype(jnp.int32))
+
+
+def _of_one_row(penalty: Penalty, params: Params, state: State) -> Array:
+    return penalty(widened(params), cast_floats(state, working_dtype(params)))
 
 
 def _scaled(factor: Array, tree: Any) -> Any:
     return jax.tree.map(lambda x: factor.astype(x.dtype) * x, tree)
 
 
-def add_up(*parts: Totals | None) -> Totals:
-    """The sum of all entries of all parts. A part, or a field of it, may be `None`."""
-    fields = zip(Totals(), *(part for part in parts if part is not None))
+def _add_up(results: Any) -> Totals:
+    """The sum of all entries of all the `Totals` in a pytree. Some of their fields are `None`."""
+    fields = zip(Totals(), *jax.tree.leaves(results, lambda x: isinstance(x, Totals)))
     return Totals(*(sum((x.sum() for x in xs if x is not None), zero) for zero, *xs in fields))

@@ -27,11 +27,11 @@ class _Loss(NamedTuple):
     calls: frozenset[str]
 
 
-def score(loss: Loss, output: Array, live: Any, given: tuple[Array, Any]) -> tuple[Array, Array]:
+def score(loss: Loss, output: Array, live: Any, target: Array, weight: Any) -> tuple[Array, Array]:
     """One step's weighted loss, and 1 if the step counts."""
-    target = _cast_targets(loss, given[0], output.dtype)
+    target = _cast_targets(loss, target, output.dtype)
     whole = _study(loss, len(output), target.shape, target.dtype).is_scalar
-    target, weight, counts = clean(output.dtype, live, target, given[1], whole)
+    target, weight, counts = clean(output.dtype, live, target, weight, whole)
     value = jnp.asarray(loss(output, target))
     value = jnp.where(counts, value if weight is None else weight * value, 0)
     return value.astype(output.dtype).sum(), counts.any().astype(jnp.int32)

@@ -60,13 +60,13 @@ def over_rows(mesh: Mesh, local: Callable[..., Any], by_row: Any, shared: Any, r
         return run(shared, rows)
 
 
-def like_inputs(inputs: Array, function: Callable[..., Any], by_row: bool) -> Callable[..., Any]:
+def like_inputs(inputs: Any, function: Callable[..., Any], by_row: bool) -> Callable[..., Any]:
     """`function`, with the compiler left to follow a sharding that is in the type of `inputs`.
 
     With `by_row`, every result has the batch first, and is split as that of the inputs is.
     """
-    sharding = jax.typeof(inputs).sharding
-    if not any(sharding.spec):
+    shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(inputs))
+    if (sharding := next((s for s in shardings if any(s.spec)), None)) is None:
         return function
 
     def automatic(*arguments: Any) -> Any:
@@ -76,14 +76,6 @@ def like_inputs(inputs: Array, function: Callable[..., Any], by_row: bool) -> Ca
             return wrapped(*arguments)
 
     return automatic
-
-
-def varying_as(others: Any, tree: Any) -> Any:
-    """The tree, typed to vary between the devices of a `shard_map` as the others do."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return tree
-    never = jnp.stack([jnp.ravel(x)[:0].any() for x in jax.tree.leaves(others)]).any()
-    return jax.tree.map(lambda x: jnp.where(never, x, x), tree)
 
 
 def reachable(mesh: Mesh | None, tree: Any) -> Any:

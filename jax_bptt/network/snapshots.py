@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jax_bptt.cells.base import Layer
 from jax_bptt.engine.fingerprint import digest_of_arrays
+from jax_bptt.layers.protocol import Layer
 from jax_bptt.network.batch import is_concrete
 
 Result = TypeVar("Result")

@@ -1,6 +1,6 @@
 """From lists of sequences, or one long recording, to a `Batch`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:
     """Sequences of unequal length as one batch with `lengths`, padded with zeros.
 
     Args:
-        inputs: arrays of shape (time, features), or (time,) for tokens.
+        inputs: arrays of shape (time, features), or (time,) for tokens, or dicts of them.
         targets: for each sequence, either an array as long as it, or one target for
             the whole of it (for a network with `Last`).
 
@@ -21,6 +21,8 @@ def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:
         >>> batch.inputs.shape, batch.targets.shape, batch.lengths.tolist()
         ((2, 5, 3), (2,), [2, 5])
     """
+    if isinstance(inputs := _by_name(inputs), Mapping):
+        return _joined({name: pad(x, targets) for name, x in inputs.items()})
     u = [np.asarray(as_array(f"inputs[{i}]", x)) for i, x in enumerate(inputs)]
     if not u or not all(x.ndim for x in u):
         raise ValueError(
@@ -47,7 +49,7 @@ def windows(inputs: Any, targets: Any, length: int, warmup: int = 0) -> Batch:
     window is shorter if need be.
 
     Args:
-        inputs: (time, features), or (time,) for tokens.
+        inputs: (time, features), or (time,) for tokens, or a dict of them.
         targets: (time, ...).
         length: the steps that count in each window.
         warmup: the steps before them.
@@ -57,6 +59,8 @@ def windows(inputs: Any, targets: Any, length: int, warmup: int = 0) -> Batch:
         >>> batch.targets[1].tolist(), batch.weights[1].tolist(), batch.lengths.tolist()
         ([3, 4, 5, 6, 7], [0.0, 0.0, 1.0, 1.0, 1.0], [5, 5, 4])
     """
+    if isinstance(inputs, Mapping):
+        return _joined({name: windows(x, targets, length, warmup) for name, x in inputs.items()})
     u, d = np.asarray(as_array("inputs", inputs)), np.asarray(as_array("targets", targets))
     if u.ndim not in (1, 2) or d.shape[:1] != u.shape[:1]:
         raise ValueError(
@@ -73,6 +77,24 @@ def windows(inputs: Any, targets: Any, length: int, warmup: int = 0) -> Batch:
     k = np.arange(batch.inputs.shape[1])
     counts = (k >= warmup) & (k < batch.lengths[:, None])
     return batch._replace(weights=counts.astype(np.float32))
+
+
+def _by_name(inputs: Any) -> Any:
+    """Dicts of arrays as one dict of lists. Anything else stays as it is."""
+    rows = inputs if isinstance(inputs, Mapping) else list(inputs)
+    if isinstance(rows, Mapping) or not any(isinstance(x, Mapping) for x in rows):
+        return rows
+    for i, x in enumerate(rows):
+        if not isinstance(x, Mapping) or x.keys() != rows[0].keys():
+            raise ValueError(f"inputs[{i}] must be a dict with the same entries as the others.")
+    return {name: [x[name] for x in rows] for name in rows[0]}
+
+
+def _joined(batches: dict[str, Batch]) -> Batch:
+    """One batch with a dict of inputs, from a batch for each of them."""
+    if len({x.lengths.tobytes() for x in batches.values()}) != 1:
+        raise ValueError(f"The inputs {list(batches)} must have the same sequences and lengths.")
+    return next(iter(batches.values()))._replace(inputs={k: x.inputs for k, x in batches.items()})
 
 
 def _stack(name: str, sequences: list[np.ndarray]) -> np.ndarray:

@@ -15,9 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_bptt.cells.base import Params
-from jax_bptt.training import archive
-from jax_bptt.training.archive import FileError, PathLike
+from jax_bptt.files import archive
+from jax_bptt.files.archive import FileError, PathLike
+from jax_bptt.layers.contexts import Params
 from jax_bptt.training.identity import Identity
 from jax_bptt.training.progress import Progress, best_of
 

@@ -1,9 +1,9 @@
-"""Where `fit` gets each step's examples. All depend on the key and the step number alone."""
+"""Where `fit` gets each step's batch. All depend on the key and the step number alone."""
 
 import abc
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_bptt.cells.base import Params, State, working_dtype
 from jax_bptt.engine.fingerprint import digest_of_arrays
+from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.network import batch as checks
 from jax_bptt.network.batch import Batch
-from jax_bptt.network.layers import Bidirectional, Last
-from jax_bptt.network.objective import Examples, Objective
-from jax_bptt.network.scoring import counted
+from jax_bptt.network.inputs import input_arrays
+from jax_bptt.network.objective import Objective, require_batch
+from jax_bptt.network.shapes import size_of
 from jax_bptt.network.sharding import replicate
+from jax_bptt.training.finite import require_finite
 from jax_bptt.training.optimizers import select
 
-Update = Callable[[Examples], Any]
+Update = Callable[[Batch, State], Any]
 
 FIRST_STEPS = 3
 """A run is known by these steps: a resumed one repeats them, and must get the same."""
@@ -29,46 +30,38 @@ FIRST_STEPS = 3
 
 def checked_for_training(
     objective: Objective, params: Params, batch: Batch, name: str, state: State
-) -> Examples:
+) -> tuple[Batch, State]:
     """`Objective.checked`, and also: all that counts is finite, and something counts."""
-    examples = _checked(objective, params, batch, state)
-    data, targets, weights = examples
-    if not checks.is_concrete(*jax.tree.leaves(examples)):
-        return examples
-    largest = jnp.finfo(working_dtype(params)).max
-    u, d = np.asarray(data.inputs), np.asarray(targets)
-    wrong = ~(np.abs(u) <= largest) & checks.live_steps(data.lengths, u.shape)
-    checks.refuse(f"{name}.inputs", u, wrong, "be finite at every step that is not padding")
-    counts = counted(d, weights, data.lengths, Last() not in objective.model.layers) & (d == d)
-    checks.refuse(f"{name}.targets", d, counts & (np.abs(d) > largest), "be finite, or NaN")
-    if name != "batch" and not counts.any():
-        raise ValueError(f"No target in {name} counts: all are padding, NaN or weighted zero.")
-    return examples
+    batch, state = _checked(objective, params, batch, state)
+    if checks.is_concrete(*jax.tree.leaves(batch)):
+        require_finite(objective.model, params, batch, name)
+    return batch, state
 
 
-def _checked(objective: Objective, params: Params, batch: Batch, state: State) -> Examples:
+def _checked(
+    objective: Objective, params: Params, batch: Batch, state: State
+) -> tuple[Batch, State]:
     """A state with one row serves all rows."""
-    examples = objective.checked(params, batch)
-    if state is None:
-        return examples
-    rows = len(examples.sequences.inputs)
-
-    def spread(x: Any) -> Any:
-        return jnp.repeat(x, rows, 0) if jnp.shape(x)[:1] == (1,) else x
-
-    return objective.checked(params, batch, jax.tree.map(spread, state))
+    if state is not None:
+        rows = shape_of(input_arrays(objective.model, require_batch(batch).inputs))[0]
+        state = jax.tree.map(
+            lambda x: jnp.repeat(x, rows, 0) if jnp.shape(x)[:1] == (1,) else x, state
+        )
+    return objective.checked(params, batch, state)
 
 
 class Feed(abc.ABC):
-    """A source of examples inside the compiled loop.
+    """A source of batches inside the compiled loop.
 
     Attributes:
+        rows: the rows of one batch.
         size: the rows times the steps of one batch.
         memory: what a feed hands from step to step, and a checkpoint keeps.
-        is_constant: whether every step gets the same examples.
+        is_constant: whether every step gets the same batch.
         per_pass: the steps after which it has given all its data, or a fair sample.
     """
 
+    rows: int
     size: int
     memory: Any = None
     is_constant = False
@@ -80,11 +73,11 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
-        """`update(examples)` for this step."""
+        """`update(batch, state)` for this step."""
 
     @abc.abstractmethod
-    def example(self) -> Examples:
-        """Examples with the features and the targets that all of its examples have."""
+    def example(self) -> Batch:
+        """A batch with the features and the targets that all of its batches have."""
 
     def again(self, step: int) -> Any:
         """The data for a step that has been taken."""
@@ -95,53 +88,55 @@ class Feed(abc.ABC):
         return []
 
     def recheck(self, step: int) -> None:
-        """Raise a `ValueError` if this step's examples are to blame for a loss of NaN."""
+        """Raise a `ValueError` if this step's batch is to blame for a loss of NaN."""
         return
 
 
 class Shuffled(Feed):
     """Every row once per pass, in a new order. A pass's last batch is filled from its first."""
 
-    def __init__(self, objective: Objective, examples: Examples, rows: int, key: Array) -> None:
-        data = examples.sequences
-        self._all, steps = data.inputs.shape[:2]
-        self._rows = min(rows, self._all)
-        self.per_pass = -(-self._all // self._rows)
-        self._examples = replicate(objective.mesh, examples)
+    def __init__(
+        self, objective: Objective, batch: Batch, state: State, rows: int, key: Array
+    ) -> None:
+        self._all, steps = shape_of(batch.inputs)
+        self.rows = min(rows, self._all)
+        self.per_pass = -(-self._all // self.rows)
+        self._data = replicate(objective.mesh, (batch, state))
         self._seed = np.asarray(jax.random.key_data(key)).tolist()
-        self._has_time = Last() not in objective.model.layers
-        self._cuts = [steps] if data.lengths is None else _cuts(data.lengths, steps, self._rows)
-        self.size, self.is_constant = self._rows * steps, self.per_pass == 1
+        self._has_time = not objective.model.ends_time
+        self._cuts = [steps] if batch.lengths is None else _cuts(batch.lengths, steps, self.rows)
+        self.size, self.is_constant = self.rows * steps, self.per_pass == 1
 
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
         if self.is_constant:
-            return (self._examples, None, None), count
+            return (self._data, None, None), count
         # The table of each step's rows has one shape, so that the loop compiles once.
-        table = np.zeros((max(2**16 // self._rows, 1), self._rows), np.int32)
+        table = np.zeros((max(2**16 // self.rows, 1), self.rows), np.int32)
         count, (first, position) = min(count, len(table)), divmod(step, self.per_pass)
         passes = range(first, (step + count - 1) // self.per_pass + 1)
         table[:count] = np.concatenate(list(map(self._order, passes)))[position : position + count]
-        return (self._examples, table, np.int32(step)), count
+        return (self._data, table, np.int32(step)), count
 
-    def example(self) -> Examples:
-        return self._examples
+    def example(self) -> Batch:
+        return self._data[0]
 
     def _order(self, number: int) -> np.ndarray:
         order = np.random.default_rng([*self._seed, number]).permutation(self._all)
-        return np.resize(order, (self.per_pass, self._rows))
+        return np.resize(order, (self.per_pass, self.rows))
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
-        examples, table, first = arrays
+        data, table, first = arrays
         if table is not None:
             rows = lax.dynamic_index_in_dim(table, step - first, keepdims=False)
-            examples = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), examples)
+            data = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), data)
+        batch, state = data
 
         def update_first(steps: int) -> Any:
-            return update(_over_time(lambda x: x[:, :steps], examples, self._has_time))
+            return update(_over_time(lambda x: x[:, :steps], batch, self._has_time), state)
 
         if len(self._cuts) == 1:
             return update_first(self._cuts[0])
-        branch = (examples.sequences.lengths.max() > np.array(self._cuts, np.int32)).sum()
+        branch = (batch.lengths.max() > np.array(self._cuts, np.int32)).sum()
         return lax.switch(branch, [functools.partial(update_first, n) for n in self._cuts])
 
 
@@ -165,29 +160,28 @@ class Stream(Feed):
     """All rows in order, so many steps at a time, with the state carried. Then again."""
 
     def __init__(
-        self, objective: Objective, params: Params, examples: Examples, chunk: int
+        self, objective: Objective, params: Params, batch: Batch, state: State, chunk: int
     ) -> None:
-        for layer in objective.model.layers:
-            if isinstance(layer, Bidirectional | Last):
+        model, (rows, steps) = objective.model, shape_of(batch.inputs)
+        for layer in model.layers:
+            if layer.ends_time or not layer.is_causal:
                 raise ValueError(f"{layer} needs whole sequences, so it cannot train on a stream.")
-        data = examples.sequences
-        rows, steps = data.inputs.shape[:2]
-        lengths = np.full(rows, steps, np.int32) if data.lengths is None else data.lengths
-        self._chunk = min(chunk, steps)
-        self.per_pass = -(-int(lengths.max()) // self._chunk)
-        resets = np.zeros((rows, steps), bool) if data.resets is None else np.array(data.resets)
-        resets[:, 0] |= data.state is None
-        self._steps = int(lengths.max())
-        examples = examples._replace(sequences=data._replace(lengths=lengths, resets=resets))
-        padded = _pad_time(examples, max(steps, self.per_pass * self._chunk), has_time=True)
-        self._arrays = replicate(objective.mesh, padded)
-        self.size, self.memory = rows * self._chunk, objective.model.initial_state(params, rows)
+        lengths = np.full(rows, steps, np.int32) if batch.lengths is None else batch.lengths
+        self._chunk, self._steps = min(chunk, steps), int(lengths.max())
+        self.per_pass = -(-self._steps // self._chunk)
+        resets = np.zeros((rows, steps), bool) if batch.resets is None else np.array(batch.resets)
+        resets[:, 0] |= state is None
+        batch = batch._replace(lengths=lengths, resets=resets)
+        padded = _pad_time(batch, max(steps, self.per_pass * self._chunk), has_time=True)
+        self._arrays = replicate(objective.mesh, (padded, state))
+        self.rows, self.size = rows, rows * self._chunk
+        self.memory = model.initial_state(params, rows, size_of(batch.inputs))
 
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
         return self._arrays, count
 
-    def example(self) -> Examples:
-        return self._arrays
+    def example(self) -> Batch:
+        return self._arrays[0]
 
     def remarks(self, steps: int) -> list[str]:
         unseen = (
@@ -198,15 +192,11 @@ class Stream(Feed):
         return [unseen] if 0 < steps < self.per_pass else []
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
-        first = step % self.per_pass * self._chunk
-        part = _over_time(
-            lambda x: lax.dynamic_slice_in_dim(x, first, self._chunk, 1), arrays, True
-        )
-        lengths = jnp.clip(part.sequences.lengths - first, 0, self._chunk)
-        if (given := part.sequences.state) is not None:
-            memory = select(first == 0, given, memory)
-        data = part.sequences._replace(lengths=lengths, state=memory)
-        return update(part._replace(sequences=data))
+        first, (batch, state) = step % self.per_pass * self._chunk, arrays
+        part = _over_time(lambda x: lax.dynamic_slice_in_dim(x, first, self._chunk, 1), batch, True)
+        lengths = jnp.clip(batch.lengths - first, 0, self._chunk)
+        state = memory if state is None else select(first == 0, state, memory)
+        return update(part._replace(lengths=lengths), state)
 
 
 class Exhausted(ValueError):
@@ -252,7 +242,14 @@ class Maker:
 
 
 def digest_of_batch(batch: Batch, *more: Any) -> str:
-    return digest_of_arrays([*map(checks.as_array, batch._fields, batch), *more])
+    def array(name: str, x: Any) -> Any:
+        return (
+            {k: array(name, x[k]) for k in x}
+            if isinstance(x, Mapping)
+            else checks.as_array(name, x)
+        )
+
+    return digest_of_arrays([*map(array, batch._fields, batch), *more])
 
 
 class Generated(Feed):
@@ -264,21 +261,20 @@ class Generated(Feed):
 
     def __init__(self, objective: Objective, params: Params, maker: Maker, state: State) -> None:
         self._objective, self._params, self._maker, self._state = objective, params, maker, state
-        first = self._latest = self._examples(0)
-        self._steps = first.sequences.inputs.shape[1]
-        self.size = len(first.sequences.inputs) * self._steps
+        self._latest = self._checked(0)
+        self.rows, self._steps = shape_of(self._latest[0].inputs)
+        self.size = self.rows * self._steps
 
     def arrays(self, step: int, count: int) -> tuple[Any, int]:
         if self._maker.is_jitted:
             return replicate(self._objective.mesh, self._maker.key), count
-        examples = self._examples(step)
-        steps = examples.sequences.inputs.shape[1]
-        if steps != self._steps:
+        batch, state = self._checked(step)
+        if (steps := shape_of(batch.inputs)[1]) != self._steps:
             # Powers of two keep the compilations few, however many lengths there are.
-            has_time = Last() not in self._objective.model.layers
-            examples = _pad_time(examples, 1 << (steps - 1).bit_length(), has_time)
-        self._latest = examples
-        return examples, 1
+            has_time = not self._objective.model.ends_time
+            batch = _pad_time(batch, 1 << (steps - 1).bit_length(), has_time)
+        self._latest = batch, state
+        return self._latest, 1
 
     def again(self, step: int) -> Any:
         """An iterator cannot go back, so its latest batch stands in."""
@@ -286,18 +282,18 @@ class Generated(Feed):
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         if not self._maker.is_jitted:
-            return update(arrays)
+            return update(*arrays)
         batch = self._maker.function(jax.random.fold_in(arrays, step))
-        return update(_checked(self._objective, self._params, batch, self._state))
+        return update(*_checked(self._objective, self._params, batch, self._state))
 
-    def example(self) -> Examples:
-        return self._examples(0)
+    def example(self) -> Batch:
+        return self._checked(0)[0]
 
     def recheck(self, step: int) -> None:
         if self._maker.is_jitted:
-            self._examples(step)
+            self._checked(step)
 
-    def _examples(self, step: int) -> Examples:
+    def _checked(self, step: int) -> tuple[Batch, State]:
         batch = self._maker(step)
         try:
             return checked_for_training(self._objective, self._params, batch, "batch", self._state)
@@ -305,19 +301,16 @@ class Generated(Feed):
             raise ValueError(f"In the batch made for step {step}: {error}") from None
 
 
-def _over_time(function: Callable[[Any], Any], examples: Any, has_time: bool) -> Any:
-    """The examples with `function` applied to each array that has a time axis."""
-    data, *given = examples
-    inputs, resets = jax.tree.map(function, (data.inputs, data.resets))
-    given = jax.tree.map(function, given) if has_time else given
-    return Examples(data._replace(inputs=inputs, resets=resets), *given)
+def _over_time(function: Callable[[Any], Any], batch: Batch, has_time: bool) -> Batch:
+    """The batch with `function` applied to each array that has a time axis."""
+    names = ("inputs", "resets", "targets", "weights")[: 4 if has_time else 2]
+    return batch._replace(**{x: jax.tree.map(function, getattr(batch, x)) for x in names})
 
 
-def _pad_time(examples: Examples, steps: int, has_time: bool) -> Examples:
+def _pad_time(batch: Batch, steps: int, has_time: bool) -> Batch:
     def pad(x: Any) -> np.ndarray:
         return np.pad(x, [(0, 0), (0, steps - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
 
-    data = examples.sequences
-    if data.lengths is None:
-        data = data._replace(lengths=np.full(len(data.inputs), data.inputs.shape[1], np.int32))
-    return _over_time(pad, examples._replace(sequences=data), has_time)
+    if batch.lengths is None:
+        batch = batch._replace(lengths=np.full(*shape_of(batch.inputs), np.int32))
+    return _over_time(pad, batch, has_time)

@@ -6,27 +6,29 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State
 from jax_bptt.engine.fingerprint import digest_of_arrays
-from jax_bptt.network.batch import Batch, as_array, require_one_array
-from jax_bptt.network.methods import Method
+from jax_bptt.engine.method import Method
+from jax_bptt.files.archive import PathLike
+from jax_bptt.files.saving import model_header
+from jax_bptt.layers.contexts import Params, State
+from jax_bptt.layers.protocol import Size
+from jax_bptt.network.batch import Batch
+from jax_bptt.network.inputs import input_arrays
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Penalty
 from jax_bptt.network.scoring import Loss
+from jax_bptt.network.shapes import size_of
 from jax_bptt.network.sharding import Devices
 from jax_bptt.training import feeds
-from jax_bptt.training.archive import PathLike
 from jax_bptt.training.checkpoints import Checkpoint, owning
 from jax_bptt.training.identity import Identity
 from jax_bptt.training.job import Job, Judge, Run
 from jax_bptt.training.loop import Loop
 from jax_bptt.training.progress import Progress
-from jax_bptt.training.saving import model_header
 from jax_bptt.training.trainer import Trainer, key_or_default, trainer
 
 
@@ -97,14 +99,14 @@ def fit(
     key = key_or_default(key)
     weights_key, data_key, noise_key = jax.random.split(key, 3)
     source = feeds.Maker(data, data_key, directory is not None) if callable(data) else data
-    features = _count_features(source)
     chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
+    features = _input_size(model, source)
     params = model.init(weights_key, features) if params is None else params
     loop = Loop(chosen, _feed(chosen, params, state, source, batch_size, stream, data_key))
     start, judge = Progress(0, loop.start(params, noise_key)), None
     if validation is not None:
         held = feeds.checked_for_training(chosen.objective, params, validation, "validation", state)
-        judge = Judge(chosen, held, loop.feed, validate_every)
+        judge = Judge(chosen, *held, loop.feed, validate_every)
     if directory is None:
         return Job(loop, judge, None, start).run(steps, patience, progress)
 
@@ -145,16 +147,14 @@ def _trainer(model: Network, optimizer: Any, **options: Any) -> Trainer:
     return optimizer
 
 
-def _count_features(source: Any) -> int:
+def _input_size(model: Network, source: Any) -> Size:
     batch = source(0) if isinstance(source, feeds.Maker) else source
     if not isinstance(batch, Batch):
         raise ValueError(
             "data must be a Batch(inputs, targets), or a function of a key that returns one, "
             f"but got {type(batch).__name__}. {_advice(batch)}"
         )
-    require_one_array(batch.inputs)
-    shape = jnp.shape(as_array("inputs", batch.inputs))
-    return shape[2] if len(shape) == 3 else 1
+    return size_of(input_arrays(model, batch.inputs))
 
 
 def _advice(data: Any) -> str:
@@ -186,7 +186,7 @@ def _feed(
         return feeds.Generated(chosen.objective, params, data, state)
     if rows and stream:
         raise ValueError("A stream takes all rows at every step, so it has no batch_size.")
-    examples = feeds.checked_for_training(chosen.objective, params, data, "data", state)
+    batch, state = feeds.checked_for_training(chosen.objective, params, data, "data", state)
     if stream:
-        return feeds.Stream(chosen.objective, params, examples, stream)
-    return feeds.Shuffled(chosen.objective, examples, rows or sys.maxsize, key)
+        return feeds.Stream(chosen.objective, params, batch, state, stream)
+    return feeds.Shuffled(chosen.objective, batch, state, rows or sys.maxsize, key)

@@ -46,7 +46,7 @@ class Identity:
         if maker and maker.is_jitted:
             programs["data function"] = fingerprint(maker.function, maker.key).digest
         method = loop.trainer.objective.method
-        self._settings = {**settings, "truncate": method.truncate}
+        self._settings = {**settings, "truncate": method.cut_every}
         self._settings |= {f"{name} ({self._versions})": x for name, x in programs.items()}
         self._settings[f"optimizer ({self._versions}, {jax.default_backend()})"] = lowered
         self._opening = _opening(loop, start)

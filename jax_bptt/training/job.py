@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jax_bptt.cells.base import Params
-from jax_bptt.network.objective import Examples
+from jax_bptt.layers.contexts import Params, State, shape_of
+from jax_bptt.network.batch import Batch
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training import feeds
 from jax_bptt.training.checkpoints import Checkpoint, before_ending
@@ -75,18 +75,18 @@ class Judge:
     """The validation loss, without dropout, noise or penalty."""
 
     def __init__(
-        self, chosen: Trainer, examples: Examples, feed: feeds.Feed, every: int | None
+        self, chosen: Trainer, batch: Batch, state: State, feed: feeds.Feed, every: int | None
     ) -> None:
         objective = dataclasses.replace(chosen.objective, penalty=None)
-        size = math.prod(examples.sequences.inputs.shape[:2])
+        size = math.prod(shape_of(batch.inputs))
         # A forward pass takes about a third of a training step's time.
         usual = max(10, math.ceil(3 * size / max(feed.size, 1)))
         self.every = int(every or chosen.steps_per_validation or usual)
-        self._examples = replicate(objective.mesh, examples)
-        self._loss = jax.jit(lambda params, x: objective.evaluate(params, x).totals.mean())
+        self._given = replicate(objective.mesh, (batch, state))
+        self._loss = jax.jit(lambda params, x: objective.evaluate(params, *x).totals.mean())
 
     def loss(self, params: Params) -> float:
-        return float(self._loss(params, self._examples))
+        return float(self._loss(params, self._given))
 
     def scored(self, now: Progress) -> Progress:
         return now if now.is_scored else now.scored(self.loss(now.state.train.learned))

@@ -8,15 +8,17 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_factor, cho_solve
 
-from jax_bptt.cells.base import Params
 from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.engine.flat import from_vector, to_vector
+from jax_bptt.engine.method import Method
 from jax_bptt.engine.precision import devices_for_float64, full_precision
-from jax_bptt.network.curvature import normal_equations
-from jax_bptt.network.methods import BPTT, Method
+from jax_bptt.layers.contexts import Params, State, shape_of
+from jax_bptt.methods.bptt import BPTT
+from jax_bptt.methods.curvature import normal_equations
+from jax_bptt.network.batch import Batch
+from jax_bptt.network.forward import row_keys
 from jax_bptt.network.model import Network
-from jax_bptt.network.objective import Examples, Objective
-from jax_bptt.network.unroll import row_keys
+from jax_bptt.network.objective import Objective
 from jax_bptt.training.optimizers import all_finite
 from jax_bptt.training.trainer import Info, Trainer, TrainState
 
@@ -82,18 +84,20 @@ class LevenbergMarquardt(Trainer):
         return Damping(jnp.asarray(1e-2, w.dtype), jnp.ones_like(w), decay, zero, zero)
 
     @full_precision()
-    def _update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+    def _update(
+        self, train_state: TrainState, batch: Batch, state: State
+    ) -> tuple[TrainState, Info]:
         params, (strength, metric, decay, slow_steps, _), key, step, _ = train_state
         draws = jax.random.fold_in(key, step)
-        w, data = to_vector(params), examples.sequences
+        w = to_vector(params)
 
         def evaluate(w: Array) -> tuple[Array, Any]:
-            found = self.objective.evaluate(from_vector(w, params), examples, draws)
+            found = self.objective.evaluate(from_vector(w, params), batch, state, draws)
             return found.totals.mean() + jnp.sum(decay * w**2) / 2, found
 
         loss, found = evaluate(w)
-        keyed = examples._replace(sequences=data._replace(keys=row_keys(draws, len(data.inputs))))
-        JtJ, Jtr = normal_equations(self.objective.model, params, keyed)
+        keys = row_keys(draws, shape_of(batch.inputs)[0])
+        JtJ, Jtr = normal_equations(self.objective.model, params, batch, state, keys)
         with jax.enable_x64(True):
             count = jnp.maximum(found.totals.count, 1).astype(jnp.float64)
             curvature, gradient = JtJ / count, Jtr / count + (decay * w).astype(jnp.float64)
@@ -118,10 +122,10 @@ class LevenbergMarquardt(Trainer):
         reason = jnp.where(found.totals.count > 0, reason, 0).astype(jnp.int32)
         strength = jnp.where(better, jnp.maximum(new_strength, 1e-20), strength)
         params = from_vector(jnp.where(better, new, w), params)
-        state = TrainState(
+        after = TrainState(
             params, Damping(strength, metric, decay, slow_steps, reason), key, step + 1
         )
-        return state, Info(loss, grad_norm, finite, found.state)
+        return after, Info(loss, grad_norm, finite, found.state)
 
 
 def _for_each_part(decay: Any, w: Array) -> Array:

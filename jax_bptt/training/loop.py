@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_bptt.cells.base import Params, float_dtype
+from jax_bptt.engine.precision import float_dtype
+from jax_bptt.layers.contexts import Params
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training.feeds import Feed
 from jax_bptt.training.optimizers import select
@@ -74,7 +75,7 @@ class Loop:
         self._compiled = jax.jit(functools.partial(_run, trainer, feed))
 
     def start(self, params: Params, key: Array) -> LoopState:
-        train, zero = self.trainer.init(params, key), jnp.zeros((), jnp.int32)
+        train, zero = self.trainer.start(params, key, self.feed.rows), jnp.zeros((), jnp.int32)
         unknown = jnp.full((), jnp.inf, jnp.float32)
         trend = Trend(unknown, unknown, (train.params, zero), (train.params, zero))
         state = LoopState(train, self.feed.memory, train.params, zero, zero, trend)
@@ -92,8 +93,8 @@ class Loop:
 
         @jax.jit
         def evaluate(params: Params, arrays: Any, step: Array) -> Array:
-            def loss(examples: Any) -> Array:
-                return self.trainer.objective.evaluate(params, examples).totals.mean()
+            def loss(*given: Any) -> Array:
+                return self.trainer.objective.evaluate(params, *given).totals.mean()
 
             return self.feed.feed(loss, arrays, step, self.feed.memory)
 

@@ -8,33 +8,32 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jax_bptt.cells.base import Params, State
+from jax_bptt.engine import sensitivities
 from jax_bptt.engine.flat import as_gradient, from_vector, to_vector
 from jax_bptt.engine.precision import widened
+from jax_bptt.layers.contexts import Params, State, shape_of
+from jax_bptt.layers.protocol import Size
 from jax_bptt.losses import squared_error
-from jax_bptt.network import rtrl, scoring
+from jax_bptt.methods import rtrl
+from jax_bptt.network import scoring, shapes
 from jax_bptt.network.batch import Batch
-from jax_bptt.network.compiling import Compiled
-from jax_bptt.network.layers import Last
+from jax_bptt.network.forward import as_system, row_keys
 from jax_bptt.network.model import Network
-from jax_bptt.network.objective import Examples, Objective
-from jax_bptt.network.stack import Readout, Sequences
-from jax_bptt.network.system import System
-from jax_bptt.network.unroll import row_keys, unroll
+from jax_bptt.network.objective import Objective
 from jax_bptt.training.optimizers import (
     Optimizer,
     all_finite,
-    no_remainder,
     select,
+    weights_for_use,
     with_exact_weights,
 )
-from jax_bptt.training.trainer import key_or_default, strongly_typed
+from jax_bptt.training.trainer import GradientTrainer, Info, strongly_typed
 
 
 class OnlineState(NamedTuple):
     """All that an online trainer carries. `sensitivities` is dx/dw, (batch, state, weights).
 
-    `remainder` is as in a trainer's state.
+    The other fields are as in any trainer's state. `step` counts the steps of `fit`.
     """
 
     params: Params
@@ -43,6 +42,12 @@ class OnlineState(NamedTuple):
     state: State
     sensitivities: Array
     remainder: Params = None
+    step: Any = 0
+
+    @property
+    def learned(self) -> Params:
+        """The weights to use. They are `params`, except under a schedule-free optimizer."""
+        return weights_for_use(self.params, self.opt_state)
 
 
 class OnlineInfo(NamedTuple):
@@ -53,87 +58,112 @@ class OnlineInfo(NamedTuple):
     finite: Array
 
 
-class OnlineTrainer:
-    """An init/step pair. See `online_trainer`."""
+class OnlineTrainer(GradientTrainer):
+    """A trainer whose `step` gives an `OnlineState` and an `OnlineInfo`. See `online_trainer`."""
 
-    def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
-        self._objective, self._optimizer = objective, optimizer
-        self._compiled = Compiled(lambda _, *arrays: self._learn(*arrays))
-
-    def init(self, params: Params, key: Array | None = None, batch_size: int = 1) -> OnlineState:
+    def init(self, params: Params, key: Array | None = None, batch_size: int = 1) -> Any:
         """The state at the start of `batch_size` streams, which share the weights."""
-        given = jax.tree.map(jnp.asarray, params)
-        model, params = self._objective.model, widened(given)
-        state = model.initial_state(params, batch_size)
+        train = super().init(params, key)
+        state, S = self._first(widened(train.params), batch_size, None)
+        return strongly_typed(OnlineState(**train._asdict(), state=state, sensitivities=S))
+
+    def start(self, params: Params, key: Array, rows: int) -> Any:
+        return self.init(params, key, rows)
+
+    def step(self, train_state: Any, batch: Batch, state: State = None) -> tuple[Any, Any]:
+        """Learn from the streams' next samples, one or many, in order.
+
+        The streams go on from where they were, or else start afresh from `state`.
+        """
+        return super().step(train_state, batch, train_state.state if state is None else state)
+
+    def _step(self, train_state: Any, batch: Batch, state: State) -> Any:
+        return with_exact_weights(lambda exact: self._learn(exact, batch, state)[:2], train_state)
+
+    def _update(self, train_state: Any, batch: Batch, state: State) -> Any:
+        """One step of `fit`. Without a state, the rows are sequences of their own."""
+        new, each, norms = self._learn(train_state, batch, state)
+        counts = each.finite & (norms > 0)
+        loss, grad_norm = (
+            x.sum(where=counts) / counts.sum(dtype=x.dtype).clip(1) for x in (each.loss, norms)
+        )
+        info = Info(loss, grad_norm, each.finite.all(), None if state is None else new.state)
+        if len(new.sensitivities) != len(train_state.sensitivities):
+            new = new._replace(state=train_state.state, sensitivities=train_state.sensitivities)
+        return new._replace(step=new.step + 1), info
+
+    def _first(self, params: Params, rows: int, size: Size) -> tuple[State, Array]:
+        """x(0) and dx(0)/dw."""
+        model = self.objective.model
+        state = model.initial_state(params, rows, size)
         rtrl.require_room(params, len(to_vector(state)))
 
         def first(w: Array) -> Array:
-            return to_vector(model.initial_state(from_vector(w, params), 1))
+            return to_vector(model.initial_state(from_vector(w, params), 1, size))
 
         S = jax.jacrev(first)(to_vector(params))
-        S = jnp.broadcast_to(S, (batch_size, *S.shape))
-        opt_state = self._optimizer.init(params)
-        key, remainder = key_or_default(key), no_remainder(given)
-        return strongly_typed(OnlineState(given, opt_state, key, state, S, remainder))
+        return state, jnp.broadcast_to(S, (rows, *S.shape))
 
-    def step(self, online_state: OnlineState, batch: Batch) -> tuple[OnlineState, OnlineInfo]:
-        """Learn from the streams' next samples, one or many, in order."""
-        examples = self._objective.checked(online_state.params, batch, online_state.state)
-        meaning = self._objective.meaning(online_state.params, examples)
-        return self._compiled(None, meaning, online_state, examples)
+    def _learn(
+        self, old: OnlineState, batch: Batch, state: State
+    ) -> tuple[OnlineState, OnlineInfo, Array]:
+        """The third result is the norm of each sample's gradient."""
+        rows, steps = shape_of(batch.inputs)
+        own, S = self._first(old.params, rows, shapes.size_of(batch.inputs))
+        if state is not None:
+            own, S = optax.tree.cast_like(state, own), jnp.zeros_like(S)
+        if state is not None and rows == len(old.sensitivities):
+            # The sensitivities hold for the rows that go on from the state that they belong to.
+            carried = optax.tree.cast_like(old.state, state)
+            goes_on = jax.vmap(lambda a, b: (to_vector(a) == to_vector(b)).all(), axis_size=rows)(
+                state, carried
+            )
+            own, S = jax.vmap(select)(goes_on, (old.state, old.sensitivities), (own, S))
+        lengths = jnp.full(rows, steps, "int32") if batch.lengths is None else batch.lengths
 
-    def _learn(self, start: OnlineState, examples: Examples) -> tuple[OnlineState, OnlineInfo]:
-        return with_exact_weights(lambda exact: self._each_sample(exact, examples), start)
-
-    def _each_sample(self, start: OnlineState, examples: Examples) -> Any:
-        data, targets, weights = examples
-        steps = jnp.arange(data.inputs.shape[1], dtype=jnp.int32)
-        lengths = jnp.full(len(data.inputs), len(steps)) if data.lengths is None else data.lengths
-        series = data.inputs, data.resets, targets, weights
-
-        def sample(old: OnlineState, k: Array) -> tuple[OnlineState, OnlineInfo]:
-            inputs, resets, *given = jax.tree.map(
-                lambda x: lax.dynamic_slice_in_dim(x, k, 1, 1), series
+        def sample(old: OnlineState, k: Array) -> tuple[OnlineState, Any]:
+            now = jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, k, 1, 1), batch._replace(lengths=None)
             )
             live = k < lengths
-            key, draws = jax.random.split(old.key)
-            now = Sequences(
-                inputs, live.astype(jnp.int32), resets, row_keys(draws, len(live)), old.state
-            )
-            new, info = self._update(old._replace(key=key), self._system(old.params, now, given))
+            new, info = self._one_sample(old, now._replace(lengths=live.astype(jnp.int32)))
             # A sample that is padding, or that is not finite, leaves its row as it was.
             sound = live & jax.vmap(all_finite)((new.state, new.sensitivities))
-            rows = (new.state, new.sensitivities), (old.state, old.sensitivities)
-            state, S = jax.vmap(select)(sound, *rows)
+            both = (new.state, new.sensitivities), (old.state, old.sensitivities)
+            state, S = jax.vmap(select)(sound, *both)
             return new._replace(state=state, sensitivities=S), info
 
-        end, info = lax.scan(sample, start, steps)
-        return end, info._replace(outputs=jnp.swapaxes(info.outputs, 0, 1))
+        start = old._replace(state=own, sensitivities=S)
+        end, (info, norms) = lax.scan(sample, start, jnp.arange(steps, dtype=jnp.int32))
+        return end, info._replace(outputs=jnp.swapaxes(info.outputs, 0, 1)), norms
 
-    def _system(self, params: Params, data: Sequences, given: Any) -> System:
-        objective = self._objective
-
-        def result(params: Params, output: Any, states: Any, live: Any, given: Any) -> Any:
-            loss, count = scoring.score(objective.loss, output, live, given)
+    def _one_sample(self, old: OnlineState, batch: Batch) -> tuple[OnlineState, Any]:
+        def read(output: Array, *given: Any) -> Any:
+            loss, count = scoring.score(objective.loss, output, *given)
             return loss, count.astype(loss.dtype), lax.stop_gradient(output).astype(loss.dtype)
 
-        readout = Readout(result, lambda *_: None, given, holds_state=False)
-        return unroll(objective.model.layers, params, data, objective.method, readout)
-
-    def _update(self, old: OnlineState, system: System) -> tuple[OnlineState, OnlineInfo]:
-        params = old.params
-        x = system.each_row(functools.partial(system.start, params))
+        objective, (key, draws) = self.objective, jax.random.split(old.key)
+        given = batch, old.state, row_keys(draws, len(batch.lengths)), objective.method
+        system = as_system(objective.model, old.params, *given, read=read, holds_state=False)
+        x = system.each_row(functools.partial(system.start, system.params))
         series = jax.tree.map(lambda a: jnp.swapaxes(a, 0, 1), system.series)
-        x, S, (y,), (J,) = rtrl.as_dynamics(system, params, to_vector).advance(
-            to_vector(params), system.rows, x, old.sensitivities, system.times, series
+        x, S, (y,), (J,) = sensitivities.advance(
+            sensitivities.with_vectors(system),
+            system.rows,
+            x,
+            old.sensitivities,
+            system.times,
+            series,
         )
         count = y[:, 1].sum()
         loss, gradient = (total.sum(0) / jnp.maximum(count, 1) for total in (y[:, 0], J[:, 0]))
-        params, opt_state, _, finite = self._optimizer.step(
-            params, old.opt_state, as_gradient(gradient, params), loss, count > 0
+        params, opt_state, norm, finite = self._optimizer.step(
+            old.params, old.opt_state, as_gradient(gradient, old.params), loss, count > 0
         )
-        state = OnlineState(params, opt_state, old.key, system.state(x), S, old.remainder)
-        return state, OnlineInfo(y[:, 2:], loss, finite)
+        new = old._replace(
+            params=params, opt_state=opt_state, key=key, state=system.state(x), sensitivities=S
+        )
+        return new, (OnlineInfo(y[:, 2:], loss, finite), norm)
 
 
 def online_trainer(
@@ -146,6 +176,9 @@ def online_trainer(
     learning rate must be small. A sample with no target moves the state but not the
     weights. The limits are those of `RTRL`, for all rows together.
 
+    `fit` takes it as it takes any trainer. A step is then one batch, with an update for each of its
+    samples. With `stream=` the rows go on from batch to batch, and otherwise each starts afresh.
+
     Examples:
         >>> model = jb.Network(jb.GRU(3), jb.Dense(1))
         >>> learner = jb.online_trainer(model, optax.adam(1e-2))
@@ -156,6 +189,9 @@ def online_trainer(
         True
     """
     objective = Objective(model, loss, rtrl.RTRL())
-    if Last() in model.layers:
-        raise ValueError("An endless stream has no last step, so the network cannot have Last().")
+    if model.ends_time:
+        raise ValueError(
+            "An endless stream has no last step, so the network cannot end the time axis, "
+            "as Last() does."
+        )
     return OnlineTrainer(objective, Optimizer(optimizer))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jax_bptt.cells.base import Params, cast_floats
 from jax_bptt.engine.fingerprint import digest_of_arrays, fingerprint
-from jax_bptt.engine.precision import is_narrow, widened
+from jax_bptt.engine.precision import cast_floats, is_narrow, widened
+from jax_bptt.layers.contexts import Params
 
 
 class Optimizer:

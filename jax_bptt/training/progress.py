@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_bptt.cells.base import Params
+from jax_bptt.layers.contexts import Params
 from jax_bptt.training.loop import MOST_FAILURES, LoopState
 
 Rows = tuple[np.ndarray, ...]

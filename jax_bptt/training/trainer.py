@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jax_bptt.cells.base import Params, State, cast_floats, float_dtype
-from jax_bptt.engine.precision import widened
+from jax_bptt.engine.method import Method
+from jax_bptt.engine.precision import cast_floats, float_dtype, widened
+from jax_bptt.layers.contexts import Params, State
 from jax_bptt.losses import squared_error
+from jax_bptt.methods.bptt import BPTT
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.compiling import Compiled
-from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
-from jax_bptt.network.objective import Examples, Objective, Penalty
+from jax_bptt.network.objective import Objective, Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices, replicate
 from jax_bptt.training.optimizers import (
@@ -67,7 +68,7 @@ class Trainer(abc.ABC):
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self._compiled = Compiled(lambda _, *arrays: self.update(*arrays))
+        self._compiled = Compiled(lambda _, *arrays: self._step(*arrays))
 
     def init(self, params: Params, key: Array | None = None) -> TrainState:
         """The state before the first step. `key` seeds dropout and noise, as in `fit`."""
@@ -80,16 +81,19 @@ class Trainer(abc.ABC):
         self, train_state: TrainState, batch: Batch, state: State = None
     ) -> tuple[TrainState, Info]:
         """Check the batch and take one jitted step, with the network starting from `state`."""
-        examples = self.objective.checked(train_state.params, batch, state)
-        return self.compiled_update(train_state, examples)
+        batch, state = self.objective.checked(train_state.params, batch, state)
+        meaning = self.objective.meaning(train_state.params, batch)
+        return self._compiled(None, meaning, train_state, batch, state)
 
-    def compiled_update(self, train_state: TrainState, examples: Examples) -> Any:
-        meaning = self.objective.meaning(train_state.params, examples)
-        return self._compiled(None, meaning, train_state, examples)
+    def start(self, params: Params, key: Array, rows: int) -> TrainState:
+        """`init`, for `fit`, whose batches have so many rows."""
+        return self.init(params, key)
 
-    def update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+    def update(
+        self, train_state: TrainState, batch: Batch, state: State
+    ) -> tuple[TrainState, Info]:
         """`step` as a pure function, for a batch that has been checked."""
-        new, info = with_exact_weights(lambda exact: self._update(exact, examples), train_state)
+        new, info = with_exact_weights(lambda exact: self._update(exact, batch, state), train_state)
         return new, info._replace(state=cast_floats(info.state, float_dtype(new.params)))
 
     def needs_gradient(self, params: Params) -> bool:
@@ -104,8 +108,14 @@ class Trainer(abc.ABC):
         """Why it has stopped, if it has."""
         return None
 
+    def _step(self, train_state: Any, batch: Batch, state: State) -> Any:
+        """What `step` compiles."""
+        return self.update(train_state, batch, state)
+
     @abc.abstractmethod
-    def _update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+    def _update(
+        self, train_state: TrainState, batch: Batch, state: State
+    ) -> tuple[TrainState, Info]:
         """`update`, for weights in float32 or better."""
 
     @abc.abstractmethod
@@ -116,7 +126,9 @@ class Trainer(abc.ABC):
     def _init_optimizer(self, params: Params) -> Any: ...
 
 
-class _GradientTrainer(Trainer):
+class GradientTrainer(Trainer):
+    """A trainer that hands gradients to an optax optimizer."""
+
     def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
         super().__init__(objective)
         self._optimizer = optimizer
@@ -130,19 +142,21 @@ class _GradientTrainer(Trainer):
     def _init_optimizer(self, params: Params) -> Any:
         return self._optimizer.init(params)
 
-    def _update(self, train_state: TrainState, examples: Examples) -> tuple[TrainState, Info]:
+    def _update(
+        self, train_state: TrainState, batch: Batch, state: State
+    ) -> tuple[TrainState, Info]:
         params, opt_state, key, step, _ = train_state
         draws = jax.random.fold_in(key, step)
-        totals, state, grads = self.objective.differentiate(params, examples, draws)
+        totals, last, grads = self.objective.differentiate(params, batch, state, draws)
         loss, anything_counts = totals.mean(), totals.count + totals.live > 0
 
         def value_fn(params: Params) -> Array:
-            return self.objective.evaluate(params, examples, draws).totals.mean()
+            return self.objective.evaluate(params, batch, state, draws).totals.mean()
 
         params, opt_state, grad_norm, finite = self._optimizer.step(
             params, opt_state, grads, loss, anything_counts, value_fn=value_fn
         )
-        return TrainState(params, opt_state, key, step + 1), Info(loss, grad_norm, finite, state)
+        return TrainState(params, opt_state, key, step + 1), Info(loss, grad_norm, finite, last)
 
 
 def key_or_default(key: Array | None) -> Array:
@@ -182,4 +196,4 @@ def trainer(
         True
     """
     objective = Objective(model, loss, method, penalty, mesh)
-    return _GradientTrainer(objective, Optimizer(optimizer))
+    return GradientTrainer(objective, Optimizer(optimizer))

@@ -4,7 +4,8 @@ import dataclasses
 
 from jax import Array
 
-from jax_bptt.cells.base import Cell, Params, State
+from jax_bptt.layers.cells.cell import Cell
+from jax_bptt.layers.contexts import Params, State
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

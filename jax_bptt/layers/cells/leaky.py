@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_bptt.cells.base import Cell, Params, affine, require_options
+from jax_bptt.layers.cells.cell import Cell, affine
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.settings import require_options
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_bptt.cells.base import Cell, Params, require_count, unit_gain
+from jax_bptt.layers.cells.cell import Cell
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.settings import require_count
+from jax_bptt.layers.stateless import unit_gain
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

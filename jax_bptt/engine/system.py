@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_bptt.cells.base import Params
-
 
 class System(NamedTuple):
     """The functions see one row of the batch.
@@ -19,14 +17,16 @@ class System(NamedTuple):
             the row's `series` at step k.
         finish: `(params, row, carry) -> result`, after the last step.
         state: `carry -> state`, the part of the carry that a caller hands on.
+        params: the weights.
         rows: what is fixed for each row; leaves (batch, ...).
         series: what changes with time; leaves (batch, time, ...).
     """
 
-    start: Callable[[Params, Any], Any]
-    step: Callable[[Params, Any, Any, Array, Any], tuple[Any, Any]]
-    finish: Callable[[Params, Any, Any], Any]
+    start: Callable[[Any, Any], Any]
+    step: Callable[[Any, Any, Any, Array, Any], tuple[Any, Any]]
+    finish: Callable[[Any, Any, Any], Any]
     state: Callable[[Any], Any]
+    params: Any
     rows: Any
     series: Any
 

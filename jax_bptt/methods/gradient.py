@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_bptt.cells.base import Params, State, working_dtype
+from jax_bptt.engine.method import Method
+from jax_bptt.engine.precision import cast_floats, working_dtype
+from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.losses import squared_error
+from jax_bptt.methods.bptt import BPTT
+from jax_bptt.network import shapes
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.compiling import Compiled
-from jax_bptt.network.methods import BPTT, Method
 from jax_bptt.network.model import Network
-from jax_bptt.network.objective import Examples, Objective, Penalty
+from jax_bptt.network.objective import Objective, Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices, reachable
 
@@ -59,15 +62,13 @@ def value_and_grad(
 def _call(
     code: Compiled, objective: Objective, params: Params, batch: Batch, state: State, key: Any
 ) -> Any:
-    examples = objective.checked(params, batch, state)
-    return code(objective, objective.meaning(params, examples), params, examples, key)
+    batch, state = objective.checked(params, batch, state)
+    return code(objective, objective.meaning(params, batch), params, batch, state, key)
 
 
 @Compiled
-def _value_and_grad(
-    objective: Objective, params: Params, examples: Examples, key: Array | None
-) -> tuple[Array, Params]:
-    evaluation = objective.differentiate(params, examples, key)
+def _value_and_grad(objective: Objective, *arguments: Any) -> tuple[Array, Params]:
+    evaluation = objective.differentiate(*arguments)
     return evaluation.totals.mean(), evaluation.grads
 
 
@@ -85,8 +86,8 @@ def evaluate(
 
 
 @Compiled
-def _evaluate(objective: Objective, params: Params, examples: Examples, key: Any) -> Array:
-    return objective.evaluate(params, examples, key).totals.mean()
+def _evaluate(objective: Objective, *arguments: Any) -> Array:
+    return objective.evaluate(*arguments).totals.mean()
 
 
 def adjoint(
@@ -115,15 +116,13 @@ def adjoint(
 
 
 @Compiled
-def _adjoint(objective: Objective, params: Params, examples: Examples, key: Any) -> Any:
-    def minus_loss(nudges: Any) -> Array:
-        nudged = examples._replace(sequences=examples.sequences._replace(nudges=nudges))
-        return -objective.evaluate(params, nudged, key).totals.mean()
-
-    batch, steps, _ = examples.sequences.inputs.shape
+def _adjoint(objective: Objective, params: Params, batch: Batch, state: State, key: Any) -> Any:
+    def minus_loss(perturbation: State) -> Array:
+        return -objective.evaluate(params, batch, state, key, perturbation).totals.mean()
 
     def zeros(x: Array) -> Array:
         dtype = x.dtype if jnp.iscomplexobj(x) else working_dtype(params)
-        return jnp.zeros((batch, steps, *x.shape[1:]), dtype)
+        return jnp.zeros((*shape_of(batch.inputs), *x.shape), dtype)
 
-    return jax.grad(minus_loss)(jax.tree.map(zeros, objective.model.initial_state(params, batch)))
+    like = objective.model.init_state(params, shapes.size_of(batch.inputs))
+    return jax.grad(minus_loss)(jax.tree.map(zeros, cast_floats(like, working_dtype(params))))

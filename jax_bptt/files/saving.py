@@ -6,18 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_bptt.cells.base import Params
+from jax_bptt.files import archive
+from jax_bptt.files.archive import PathLike
+from jax_bptt.files.description import Custom, describe, rebuild
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.protocol import Size
 from jax_bptt.network.model import Network
-from jax_bptt.network.shapes import input_size_of, params_like
-from jax_bptt.training import archive
-from jax_bptt.training.archive import PathLike
-from jax_bptt.training.description import Custom, describe, rebuild
+from jax_bptt.network.shapes import input_size_of, shapes_of
 
 
-def save(path: PathLike, model: Network, params: Params) -> None:
+def save(path: PathLike, model: Network, params: Params, input_size: Size = None) -> None:
     """Write a network and its weights to one `.npz` file, with no pickle.
 
-    If writing fails, a file that was there stays whole.
+    If writing fails, a file that was there stays whole. `input_size` is that of
+    `model.init`, and is needed only if the weights do not tell it.
 
     Examples:
         >>> model = jb.Network(jb.LSTM(4), jb.Dense(1))
@@ -27,7 +29,7 @@ def save(path: PathLike, model: Network, params: Params) -> None:
     """
     if not isinstance(model, Network):
         raise ValueError(f"Expected a path, a Network and its weights, but got {model!r} second.")
-    header = model_header(model, input_size_of(model.layers, params))
+    header = model_header(model, input_size_of(model, params, input_size))
     archive.write(path, "model", header, archive.named_leaves("params", params))
 
 
@@ -43,11 +45,11 @@ def load(path: PathLike, custom: Custom = ()) -> tuple[Network, Params]:
     header, arrays = archive.read(path, "model", "checkpoint")
     with archive.explaining_damage(path):
         model = rebuild(header["layers"], custom)
-        params = archive.restore("params", params_like(model.layers, header["input_size"]), arrays)
+        params = archive.restore("params", shapes_of(model, header["input_size"]).params, arrays)
     return model, jax.tree.map(_on_device, params)
 
 
-def model_header(model: Network, input_size: int) -> dict[str, Any]:
+def model_header(model: Network, input_size: Size) -> dict[str, Any]:
     """What `load` needs besides the weights."""
     return {"layers": describe(model), "input_size": input_size}
 

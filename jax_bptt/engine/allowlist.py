@@ -38,7 +38,7 @@ _SAFE = CALLS.union(*map(str.split, _GROUPS.values()))
 """Pure, with a derivative and a rule for `vmap`. What a call holds must be safe too."""
 
 
-def why_stepwise(jaxpr: Jaxpr, carried: int) -> str | None:
+def why_not_allowed(jaxpr: Jaxpr, carried: int) -> str | None:
     """Why a step whose first `carried` inputs are its state is not known to be safe."""
     return next(_objections(jaxpr, carried), None)
 

@@ -1,6 +1,7 @@
 """A network as JSON, and back. Only names from the tables here, or from the caller, are used."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,15 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_bptt import cells
-from jax_bptt.network import layers
+from jax_bptt.files.archive import FileError
+from jax_bptt.layers import containers, pooling, stateless
+from jax_bptt.layers.bidirectional import Bidirectional
 from jax_bptt.network.model import Network
-from jax_bptt.training.archive import FileError
 
 Custom = Mapping[str, Any] | Iterable[Any]
 
 _LAYERS = [
     *(cells.Elman, cells.GRU, cells.LSTM, cells.Leaky, cells.LearnedState, cells.StateSpace),
-    *(layers.Dense, layers.Embed, layers.Dropout, layers.Bidirectional, layers.Last),
+    *(cells.LRU, cells.MinGRU, pooling.Last, pooling.Mean, pooling.Attention),
+    *(stateless.Dense, stateless.Embed, stateless.Dropout, stateless.LayerNorm, stateless.Select),
+    *(containers.Residual, containers.Concat, containers.Tied, containers.Feedback),
+    *(Network, Bidirectional),
 ]
 _FUNCTIONS = (
     "celu elu gelu hard_sigmoid hard_silu hard_tanh identity leaky_relu log_sigmoid log_softmax "
@@ -79,7 +84,7 @@ def rebuild(description: list[Any], custom: Custom) -> Network:
         layer = type(thing) if isinstance(thing, cells.Layer) else thing
         if not (isinstance(layer, type) and issubclass(layer, cells.Layer)):
             raise FileError(f"The model needs a layer where it has {thing!r}.")
-        return layer(**{name: build(value) for name, value in x["settings"].items()})
+        return _make(layer, {name: build(value) for name, value in x["settings"].items()})
 
     return Network(*map(build, description))
 
@@ -88,10 +93,17 @@ def _name(thing: Any) -> str:
     return getattr(thing, "__name__", type(thing).__name__)
 
 
+def _make(layer: type, settings: dict[str, Any]) -> Any:
+    """A container takes the tuple of its layers one by one."""
+    spread = inspect.getfullargspec(layer).varargs or ""
+    return layer(*settings.get(spread, ()), **{k: v for k, v in settings.items() if k != spread})
+
+
 def _settings(layer: Any) -> dict[str, Any] | None:
     """The arguments that make an equal layer, or `None` if its fields do not."""
     try:
-        settings = {f.name: getattr(layer, f.name) for f in dataclasses.fields(layer) if f.init}
-        return settings if type(layer)(**settings) == layer else None
+        fields = dataclasses.fields(layer) if vars(layer) else ()
+        settings = {f.name: getattr(layer, f.name) for f in fields if f.init}
+        return settings if _make(type(layer), settings) == layer else None
     except TypeError:
         return None

@@ -1,0 +1,1 @@
+"""The archive, and the descriptions of models in it."""

@@ -1,0 +1,1 @@
+"""The layer protocol, and all built-in layers."""

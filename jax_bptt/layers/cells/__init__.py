@@ -1,0 +1,1 @@
+"""One step's equations and initial weights. No loops, no derivatives."""

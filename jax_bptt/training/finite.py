@@ -1,0 +1,65 @@
+"""The check that training data have no NaN or infinity where these would ruin the weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_bptt.engine.flat import is_inexact, to_vector
+from jax_bptt.engine.precision import working_dtype
+from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.protocol import each_input, input_types, trial
+from jax_bptt.network import batch as checks
+from jax_bptt.network.batch import Batch
+from jax_bptt.network.model import Network
+from jax_bptt.network.scoring import counted
+from jax_bptt.network.shapes import kind_of, size_of
+from jax_bptt.training.optimizers import all_finite
+
+
+def require_finite(model: Network, params: Params, batch: Batch, name: str) -> None:
+    """For a checked, concrete batch. Unless it is one `"batch"` of many, something must count."""
+    largest, arrays = jnp.finfo(working_dtype(params)).max, jax.tree.leaves(batch.inputs)
+    sizes, structure = jax.tree.flatten(size_of(batch.inputs))
+
+    def check(name: str, kind: Any, x: Any) -> None:
+        u, leaf = np.asarray(x), next(i for i, other in enumerate(arrays) if other is x)
+        wrong = ~(np.abs(u) <= largest) & checks.live_steps(batch.lengths, u.shape)
+        for feature in np.flatnonzero((wrong & (u != u)).any((0, 1))) if wrong.any() else ():
+            if not _nan_test(model, structure, *sizes)(leaf, int(feature)):
+                break
+            wrong[..., feature] &= ~np.isnan(u[..., feature])
+        checks.refuse(name, u, wrong, "be finite at every step that is not padding")
+
+    each_input(check, kind_of(model), batch.inputs, f"{name}.inputs")
+    d = np.asarray(batch.targets)
+    counts = counted(d, batch.weights, batch.lengths, not model.ends_time) & (d == d)
+    checks.refuse(f"{name}.targets", d, counts & (np.abs(d) > largest), "be finite, or NaN")
+    if name != "batch" and not counts.any():
+        raise ValueError(f"No target in {name} counts: all are padding, NaN or weighted zero.")
+
+
+@functools.lru_cache(maxsize=8)
+def _nan_test(model: Network, structure: Any, *sizes: int) -> Callable[[int, int], bool]:
+    """Whether a NaN in a feature of an input does no harm, as where `Feedback` replaces it."""
+    size = structure.unflatten(sizes)
+    types = jax.tree.leaves(input_types(kind_of(model), size, jnp.result_type(float)))
+
+    @jax.jit
+    def is_sound(inputs: Any) -> Any:
+        def total(params: Params) -> Any:
+            outputs, state, _ = trial(model, params, inputs)
+            return to_vector((outputs, state)).sum()
+
+        return all_finite(jax.value_and_grad(total)(model.init(jax.random.key(0), size)))
+
+    @functools.cache
+    def is_harmless(leaf: int, feature: int) -> bool:
+        inputs = [np.full(x.shape, is_inexact(x), x.dtype) for x in types]
+        inputs[leaf][feature] = np.nan
+        return bool(is_sound(structure.unflatten(inputs)))
+
+    return is_harmless
