@@ -29,10 +29,12 @@ def cross_entropy(output: Array, target: Array) -> Array:
         >>> print(jb.losses.cross_entropy(jnp.zeros(2), 1))
         0.6931472
     """
-    target = jnp.expand_dims(jnp.asarray(target).astype(jnp.float32), -1)
-    hot = target == jax.lax.broadcasted_iota(jnp.float32, output.shape, output.ndim - 1)
-    picked = jnp.where(hot, jax.nn.log_softmax(output), 0).sum(-1)
-    return -picked * jnp.where(hot.any(-1), 1, jnp.nan)
+    label = jnp.asarray(target).astype(jnp.float32)
+    hot = label[..., None] == jax.lax.broadcasted_iota(jnp.float32, output.shape, output.ndim - 1)
+    shifted = output - jax.lax.stop_gradient(output.max(-1, keepdims=True))
+    value = jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(hot, shifted, 0).sum(-1)
+    is_label = label == jnp.floor(label).clip(0, output.shape[-1] - 1)
+    return value * jnp.where(is_label, 1, jnp.nan)
 
 
 @jax.named_scope("binary_cross_entropy")

@@ -156,7 +156,7 @@ def test_a_cell_that_holds_an_array_is_explained():
         (lambda: jb.Leaky(2, excitatory=80), "share"),
         (lambda: jb.Leaky(2, mask=np.ones((2, 3))), r"shape \(2, 2\)"),
         (lambda: jb.Dropout(1), "rate < 1"),
-        (lambda: jb.Bidirectional(jb.Dense(1)), "takes a cell"),
+        (lambda: jb.Bidirectional(jb.Last()), "ends the time"),
         (lambda: jb.Network(), "at least one"),
         (lambda: jb.Network([jb.GRU(2)]), "one by one"),
         (lambda: jb.Network(jb.Last(), jb.GRU(2)), "after Last"),

@@ -14,6 +14,7 @@ Choice = bool | Literal["auto"]
 
 _MIB = 2**20
 _QUICK_INNER = 256
+_WIDE_WEIGHTS, _WIDE_COLUMNS, _SUMMED_BYTES = 400_000, 1024, 6 * _MIB
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _ACTIVATIONS = frozenset({"tanh", "logistic"})
 _DRAWS = frozenset({"random_bits", "random_fold_in", "random_split", "random_seed"})
@@ -177,6 +178,17 @@ def scan_is_faster(rows: int, widest: int) -> bool:
     With only a few numbers in all it gains little, and under `vmap` it is then far slower.
     """
     return widest == 1 or rows * widest <= 4
+
+
+def is_wide(weights: tuple[int, ...]) -> bool:
+    """Whether a read-out's weights (inner, columns) and results would leave the kernel's cache."""
+    return math.prod(weights) >= _WIDE_WEIGHTS and weights[-1] >= _WIDE_COLUMNS
+
+
+def steps_to_sum(steps: int, widest_bytes: int, weight_bytes: int) -> int:
+    """The steps in a block of a loss. Each block adds to the gradient of all its weights."""
+    fitting = max(_SUMMED_BYTES, 1.25 * weight_bytes) / (widest_bytes + 1)
+    return steps if steps <= 1.5 * fitting else even_block(steps, max(fitting, 1))
 
 
 def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: bool) -> int:

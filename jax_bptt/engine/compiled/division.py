@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_bptt.engine import plan
 from jax_bptt.engine.graph import Graph, aval, size_in_bytes, variables
 from jax_bptt.engine.kernel.loop import Loop
 from jax_bptt.engine.kernel.nodes import Obstacle
@@ -127,7 +128,9 @@ def _divide(whole: Recurrence, rows: int) -> Division:
     )
     input_axes = [0 if v in ahead else options.axis for v in inputs]
     handed = [*(v for v in inputs if v in ahead), *(v for v in axes if v in late)]
-    outside = [*later, *graph.needs(ahead.intersection(inputs), whole.arguments)]
+    outside = graph.needs(ahead.intersection(inputs), whole.arguments)
+    if not (options.total and all(aval(v).shape == () for v in whole.outputs)):
+        outside += later  # Otherwise `totals` takes them a block at a time.
     return Division(inner, rows, input_axes, [*axes.values()], _held(whole, handed, outside))
 
 
@@ -161,11 +164,15 @@ def _translate(whole: Recurrence, translator: Translator) -> tuple[Known, set[Va
         smaller = size_in_bytes(eqn.outvars) <= size_in_bytes(own)
         return eqn.primitive.name in ELEMENTWISE and ahead.issuperset(own) and smaller and bool(own)
 
+    def is_wide_read_out(eqn: JaxprEqn) -> bool:
+        is_late = eqn.primitive.name == "dot_general" and in_recurrence.isdisjoint(eqn.outvars)
+        return is_late and whole.options.total and plan.is_wide(aval(eqn.invars[1]).shape)
+
     constant = _invariant(whole) | {v for v in whole.weights if aval(v).size == 1}
     read(whole.weights, None)
     read(whole.inputs, whole.options.axis)
     for eqn in graph.eqns:
-        if not after.isdisjoint(variables(eqn.invars)):
+        if is_wide_read_out(eqn) or not after.isdisjoint(variables(eqn.invars)):
             after.update(eqn.outvars)
             continue
         try:

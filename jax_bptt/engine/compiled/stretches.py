@@ -13,6 +13,7 @@ from jax_bptt.engine import plan
 from jax_bptt.engine.blocks import Blocks, Series, room, zeros
 from jax_bptt.engine.compiled.division import divide
 from jax_bptt.engine.compiled.native import Native, Translated
+from jax_bptt.engine.compiled.totals import totals
 from jax_bptt.engine.derivative import Passes, Solver, solve
 from jax_bptt.engine.graph import size_in_bytes
 from jax_bptt.engine.kernel.machine import Machine
@@ -55,8 +56,11 @@ def _run(
     done = {v: y for v, y, axis in outputs if axis == (None if options.total else options.axis)}
     stacked |= {v: y for v, y, axis in outputs if axis == 0}
     after = [v for v in whole.outputs if v not in done]
-    for v, y in zip(after, whole.graph.run_block(fixed, stacked, after, steps)):
-        done[v] = y.sum(0, y.dtype) if options.total else jnp.moveaxis(y, 0, options.axis)
+    if options.total:
+        done.update(zip(after, totals(whole.graph, fixed, stacked, after, steps)))
+    else:
+        later = whole.graph.run_block(fixed, stacked, after, steps)
+        done.update((v, jnp.moveaxis(y, 0, options.axis)) for v, y in zip(after, later))
     return [*results[: len(x0)], *(done[v] for v in whole.outputs)]
 
 

@@ -144,8 +144,7 @@ def _handler(module: Module, signature: Signature, worker: Any) -> None:
     record.clear(2 * first)
     for i, buffer in enumerate([*operands, *results]):
         (record + first + i).store(_data(buffer))
-    for name in signature.large:
-        _ask_for_huge_pages(b, results[signature.results.index(name)])
+    _ask_for_huge_pages(b, [results[signature.results.index(name)] for name in signature.large])
     helpers = (steps >= signature.steps_for_help).where(signature.parts - 1, 0)
     (record + _USERS).store(helpers + 1)
     (record + _STEPS).store(steps)
@@ -169,13 +168,17 @@ def _asked_for_metadata(b: Builder, frame: Pointer) -> Iterator[Pointer]:
             yield _field(extension, "Metadata_Extension", "metadata").pointee()
 
 
-def _ask_for_huge_pages(b: Builder, buffer: Pointer) -> None:
-    """A large buffer is fresh memory on every call, and small pages are slow to touch first."""
-    start = Value(b, _data(buffer).raw).cast("ptrtoint", LONG)
-    size = 4 * _field(buffer, "Buffer", "dims").pointee(LONG).load()
-    first = start & -4096
-    with b.when(size >= 2 * _HUGE_PAGE):
-        b.external("madvise", INT, first, start + size - first, INT(_MADV_HUGEPAGE))
+def _ask_for_huge_pages(b: Builder, buffers: list[Pointer]) -> None:
+    """Large buffers are fresh memory on every call, and small pages are slow to touch first.
+
+    XLA lays them side by side, so it is their sum that must be large.
+    """
+    sizes = [4 * _field(buffer, "Buffer", "dims").pointee(LONG).load() for buffer in buffers]
+    with b.when(sum(sizes[1:], sizes[0]) >= 2 * _HUGE_PAGE):
+        for buffer, size in zip(buffers, sizes):
+            start = Value(b, _data(buffer).raw).cast("ptrtoint", LONG)
+            first = start & -4096
+            b.external("madvise", INT, first, start + size - first, INT(_MADV_HUGEPAGE))
 
 
 def _ask(b: Builder, frame: Pointer, name: str, *fields: Pointer) -> Pointer:
