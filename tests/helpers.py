@@ -1,7 +1,6 @@
-"""Random problems, and a reference network that shares no loop or derivative with the engine."""
+"""Random problems, comparisons, and ways to look into a program."""
 
 import dataclasses
-import itertools
 import os
 import re
 import subprocess
@@ -11,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jax_bptt as jb
 from jax_bptt.engine.kernel import machine
@@ -76,61 +74,6 @@ class Odd(jb.Cell):
 
     def output(self, params, state, inputs):
         return state["h"] + params["U"] @ inputs
-
-
-def scan_cell(cell, params, state, inputs):
-    def step(state, u):
-        state = cell.step(params, state, u)
-        return state, cell.output(params, state, u)
-
-    return lax.scan(step, cell.initial_state(params) if state is None else state, inputs)
-
-
-def run_episode(model, params, x):
-    """One sequence with no padding and no resets, a layer at a time."""
-    summary = None
-    for layer, p in zip(model.layers, params):
-        if isinstance(layer, jb.Cell):
-            x, summary = scan_cell(layer, p, None, x)[1], None
-        elif isinstance(layer, jb.Bidirectional):
-            ahead = scan_cell(layer.cell, p[0], None, x)[1]
-            back = scan_cell(layer.cell, p[1], None, x[::-1])[1]
-            x = jnp.concatenate([ahead, back[::-1]], -1)
-            summary = jnp.concatenate([ahead[-1], back[-1]])
-        elif isinstance(layer, jb.Last):
-            x = (x[-1] if summary is None else summary)[None]
-        elif not isinstance(layer, jb.Dropout):
-            x, summary = jax.vmap(lambda u, f=layer.apply, p=p: f(p, u, None))(x), None
-    return x
-
-
-def reference_loss(model, params, batch):
-    """Squared error, with each episode of each row cut out and run alone."""
-    rows, steps = batch.inputs.shape[:2]
-    total, count = 0.0, 0
-    for row in range(rows):
-        length = steps if batch.lengths is None else batch.lengths[row]
-        starts = [] if batch.resets is None else np.flatnonzero(batch.resets[row, :length])
-        edges = sorted({0, *starts, length})
-        parts = [
-            run_episode(model, params, batch.inputs[row, a:b]) for a, b in itertools.pairwise(edges)
-        ]
-        if not parts:
-            continue
-        last = jb.Last() in model.layers
-        y, own = (
-            (parts[-1], np.s_[row, None]) if last else (jnp.concatenate(parts), np.s_[row, :length])
-        )
-        d = np.asarray(batch.targets)[own]
-        w = np.ones(len(d)) if batch.weights is None else batch.weights[own]
-        w = np.where(np.isnan(d), 0, w.reshape(len(d), -1))
-        total += jnp.sum(w * (y - np.nan_to_num(d)) ** 2) / 2
-        count += (w != 0).any(1).sum()
-    return total / max(count, 1)
-
-
-def reference_value_and_grad(model, params, batch):
-    return jax.jit(jax.value_and_grad(lambda p: reference_loss(model, p, batch)))(params)
 
 
 def equations(jaxpr, loops=()):

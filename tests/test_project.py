@@ -92,6 +92,8 @@ def test_the_code_of_each_page_runs(page, tmp_path):
 
 EXAMPLES = {
     "adding_problem": [],
+    "air_quality": ["air_quality.csv"],
+    "characters": [],
     "closed_curve": [],
     "decision": [],
     "drifting_plant": [],
@@ -100,6 +102,7 @@ EXAMPLES = {
     "jsb_chorales": ["jsb_chorales.json"],
     "benchmarks/gradient": [],
     "benchmarks/identification": ["tanks", "cascaded_tanks.csv"],
+    "benchmarks/jobs": [],
     "benchmarks/options": [],
     "benchmarks/parallel": [],
     "benchmarks/scan": [],

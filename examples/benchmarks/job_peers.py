@@ -107,7 +107,8 @@ def flax_step(job, params, batch):
         return optax.apply_updates(weights, updates), opt_state, key
 
     def step():
-        state[:] = jax.block_until_ready(compiled(tuple(state), *batch[:3]))
+        state[:] = compiled(tuple(state), *batch[:3])
+        jax.block_until_ready(state[0])
 
     weights = {f"cell {i}": own for i, (_, own, _) in enumerate(cells)}
     weights["dense"] = {"kernel": params[-1]["W"].T, "bias": params[-1]["b"]}

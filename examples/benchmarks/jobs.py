@@ -96,7 +96,8 @@ def training(job):
     state = [trainer.init(params)]
 
     def step():
-        state[0] = jax.block_until_ready(trainer.step(state[0], batch))[0]
+        state[0] = trainer.step(state[0], batch)[0]
+        jax.block_until_ready(state[0].params)
 
     peers = {
         "flax": job_peers.flax_step(job, params, batch),

@@ -6,13 +6,13 @@ invariant, so it later moves out of the loop.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from jax_bptt.engine.graph import (
     CALLS,
@@ -72,6 +72,32 @@ def inlined(closed: ClosedJaxpr) -> ClosedJaxpr:
         return [x.array for x in flatten(closed.jaxpr, closed.consts, given, False)]
 
     return jax.make_jaxpr(results)(*closed.in_avals)
+
+
+def with_vectors_first(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, with each W @ x as x @ W.T, where W is closed over.
+
+    Under `vmap`, W @ x would have the batch as its last axis, and so would all that follows.
+    """
+    if jax.config.values["jax_disable_jit"]:
+        return function(*arguments)
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    varying = Graph(traced.jaxpr.eqns).reached(traced.jaxpr.invars)
+
+    def swapped(eqn: JaxprEqn) -> JaxprEqn:
+        varies = [isinstance(a, Var) and a in varying for a in eqn.invars]
+        if eqn.primitive.name != "dot_general" or varies != [False, True]:
+            return eqn
+        inner, batch = eqn.params["dimension_numbers"]
+        is_plain = not isinstance(eqn.params["precision"], lax.DotAlgorithm)
+        if batch[0] or aval(eqn.invars[1]).ndim > len(inner[1]) or not is_plain:
+            return eqn
+        params = {**eqn.params, "dimension_numbers": (inner[::-1], batch)}
+        return eqn.replace(invars=eqn.invars[::-1], params=params)
+
+    jaxpr = traced.jaxpr.replace(eqns=[*map(swapped, traced.jaxpr.eqns)])
+    results = jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts))(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _rewrite(eqn: JaxprEqn, operands: list[Value], split_products: bool) -> list[Value]:

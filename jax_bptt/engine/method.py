@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_bptt.engine.layout import with_vectors_first
 from jax_bptt.engine.plan import Choice
 from jax_bptt.engine.scan import scan_along
 from jax_bptt.engine.system import System
@@ -76,8 +77,12 @@ def adjoint_scan(
 ) -> tuple[Any, Any]:
     def step(carry: Any, now: Any) -> tuple[Any, Any]:
         (k,), series = now
+
+        def one_row(row: Any, x: Any, u: Any) -> Any:
+            return system.step(system.params, row, x, k, u)
+
         carry, results = system.each_row(
-            lambda row, x, u: system.step(system.params, row, x, k, u), carry, series
+            functools.partial(with_vectors_first, one_row), carry, series
         )
         return carry, summed(results) if total else results
 

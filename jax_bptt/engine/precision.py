@@ -22,7 +22,8 @@ def widened(tree: Any) -> Any:
 
 def float_dtype(tree: Any) -> Any:
     """The real dtype of these weights, which is that of the network's results."""
-    dtypes = [jnp.result_type(x) for x in jax.tree.leaves(tree)]
+    given = {getattr(x, "dtype", type(x)) for x in jax.tree.leaves(tree)}
+    dtypes = sorted(map(jax.dtypes.canonicalize_dtype, given), key=str)
     floats = [jnp.finfo(dtype).dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
     return max(floats, key=lambda dtype: dtype.itemsize, default=jnp.result_type(float))
 

@@ -54,6 +54,9 @@ class Container(Layer):
         outputs, new = context.part(i, entry).call(layer, params[i], pick(state, entry), inputs)
         return outputs, (new,) * layer.has_state
 
+    def __hash__(self) -> int:
+        return hash(self.layers)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
 

@@ -1,6 +1,6 @@
 """A batch of sequences, and the checks of its arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -51,7 +51,7 @@ def as_array(name: str, x: Any) -> Any:
 
     A concrete one stays concrete, so that it can be checked.
     """
-    if x is None:
+    if x is None or (type(x) is np.ndarray and x.dtype.kind in "fiub"):
         return x
     if isinstance(x, Batch):
         raise ValueError(f"{name} must be an array, such as batch.inputs, but is a whole Batch.")
@@ -64,9 +64,9 @@ def as_array(name: str, x: Any) -> Any:
     return array
 
 
-def require_one_array(inputs: Any) -> None:
+def require_one_array(inputs: Sequence[Any]) -> None:
     """Rows have at most two axes. Parts that have the batch and time are several inputs."""
-    parts = [getattr(x, "shape", ()) for x in inputs] if isinstance(inputs, tuple | list) else []
+    parts = [getattr(x, "shape", ()) for x in inputs]
     is_several = len({shape[:2] for shape in parts}) == 1 and any(len(shape) > 2 for shape in parts)
     if is_several:
         raise ValueError(

@@ -58,7 +58,8 @@ class Compiled:
 
     def __call__(self, settings: Any, meaning: tuple[Hashable | Own, ...], *arrays: Any) -> Any:
         """`meaning` is all that the code depends on besides the arrays."""
-        users = [part for part in meaning if isinstance(part, Own)]
+        if not (users := [part for part in meaning if isinstance(part, Own)]):
+            return self._cached(())(_Settings(settings, meaning), *arrays)
         if any(part.fingerprint.is_traced for part in users):
             return jax.jit(functools.partial(self._function, settings))(*arrays)
         key = tuple(part.key if isinstance(part, Own) else part for part in meaning)
@@ -109,7 +110,7 @@ def _fingerprint(thing: Any, use: Callable[..., Any], structure: Any, types: Any
 
 def meaning_of_model(model: Chain, params: Params, input_size: Size) -> tuple[Any, ...]:
     """What each layer computes now."""
-    if _is_all_built_in(model):
+    if is_all_built_in(model):
         return (model,)
 
     def of(layer: Layer, weights: Params, kind: Any, size: Size) -> Hashable | Own:
@@ -121,7 +122,7 @@ def meaning_of_model(model: Chain, params: Params, input_size: Size) -> tuple[An
 
 
 @functools.lru_cache(maxsize=256)
-def _is_all_built_in(model: Chain) -> bool:
+def is_all_built_in(model: Chain) -> bool:
     return is_built_in(model.layers)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_bptt.layers.chain import Chain
-from jax_bptt.layers.contexts import Params, State
+from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.layers.protocol import Kind, each_input, takes_tokens
 from jax_bptt.network import batch as checks
 from jax_bptt.network import shapes
@@ -30,29 +30,38 @@ def input_arrays(model: Chain, inputs: Any) -> Any:
 
 def checked_inputs(model: Chain, params: Params, batch: Batch, state: State) -> tuple[Batch, State]:
     """The batch and the state as arrays, or a `ValueError`. Targets and weights are left out."""
-    inputs, kind = input_arrays(model, batch.inputs), shapes.kind_of(model)
-    size, shape = shapes.size_of(inputs), jax.tree.leaves(inputs)[0].shape[:2]
+    batch = checked_values(model, batch)
+    return batch, checked_shapes(model, params, batch.inputs, state)
+
+
+def checked_values(model: Chain, batch: Batch) -> Batch:
+    """The part of `checked_inputs` that each call needs."""
+    inputs = input_arrays(model, batch.inputs)
+    lengths, resets = checks.checked_timing(shape_of(inputs), batch.lengths, batch.resets)
+    each_input(functools.partial(_check_tokens, lengths), shapes.kind_of(model), inputs, "inputs")
+    return Batch(inputs, None, lengths, resets)
+
+
+def checked_shapes(model: Chain, params: Params, inputs: Any, state: State) -> State:
+    """The part that is needed only when code is compiled. It gives the state."""
+    size = shapes.size_of(inputs)
     expected = shapes.shapes_of(model, size)
     if not shapes.has_shapes(params, expected.params):
-        own = shapes.input_size_of(model, params, size)
+        own, kinds = shapes.input_size_of(model, params, size), shapes.kind_of(model)
         raise ValueError(
-            f"These params are for inputs with {own} features, "
-            f"but inputs has shape {jax.tree.map(jnp.shape, inputs)}, which is "
-            "(batch, time, features)."
+            f"These params are for inputs with {own} features, but inputs has shape "
+            f"{jax.tree.map(jnp.shape, inputs)}, which is (batch, time, features)."
             + ABOUT_TOKENS
-            * any(map(takes_tokens, jax.tree.leaves(kind)))
+            * any(map(takes_tokens, jax.tree.leaves(kinds)))
         )
-    lengths, resets = checks.checked_timing(shape, batch.lengths, batch.resets)
-    each_input(functools.partial(_check_tokens, lengths), kind, inputs, "inputs")
-    if state is not None:
-        state = _checked_state(expected.state, state, shape[0])
-    return Batch(inputs, None, lengths, resets), state
+    return None if state is None else _checked_state(expected.state, state, shape_of(inputs)[0])
 
 
 def _as_sequences(name: str, kind: Kind, x: Any) -> Any:
     if takes_tokens(kind) and isinstance(x, np.ma.MaskedArray):
         x = np.where(x.mask, np.int8(-1), x.data)  # No token, except as padding.
-    checks.require_one_array(x)
+    if isinstance(x, tuple | list):
+        checks.require_one_array(x)
     x = checks.as_array(name, x)
     if takes_tokens(kind) and np.ndim(x) == 2:
         x = x[..., None]

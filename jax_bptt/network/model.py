@@ -14,9 +14,9 @@ from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.layers.protocol import Size, each_input, input_types, trial
 from jax_bptt.network import shapes
 from jax_bptt.network.batch import Batch, is_traced
-from jax_bptt.network.compiling import Compiled, is_built_in, meaning_of_model
+from jax_bptt.network.compiling import Compiled, is_all_built_in, meaning_of_model
 from jax_bptt.network.forward import as_system, row_keys
-from jax_bptt.network.inputs import ABOUT_TOKENS, checked_inputs
+from jax_bptt.network.inputs import ABOUT_TOKENS, checked_shapes, checked_values
 from jax_bptt.network.sharding import like_inputs
 from jax_bptt.network.summary import summary
 
@@ -58,7 +58,7 @@ class Network(Chain):
         each_input(_require_few_tokens, shapes.kind_of(self), size, "input_size")
         leaves, structure = jax.tree.flatten(size)
         settings = self, structure, tuple(leaves), dtype
-        if all(map(is_built_in, self.layers)):
+        if is_all_built_in(self):
             return _jitted_init(*settings, key)
         return jax.jit(functools.partial(_init, *settings))(key)
 
@@ -131,7 +131,9 @@ class Network(Chain):
     def _run(
         self, params: Params, batch: Batch, state: State, key: Any, method: Any, all_states: bool
     ) -> tuple[Any, State]:
-        batch, state = checked_inputs(self, params, batch, state)
+        batch = checked_values(self, batch)
+        if not is_all_built_in(self):  # The user's own functions are about to see the weights.
+            checked_shapes(self, params, batch.inputs, None)
         meaning = *meaning_of_model(self, params, shapes.size_of(batch.inputs)), method, all_states
         return _run((self, method, all_states), meaning, params, batch, state, key)
 
@@ -168,6 +170,7 @@ def _run(
         result = states if all_states else at_end if model.ends_time else outputs
         return cast_floats((result, state), float_dtype(params))
 
+    state = checked_shapes(model, params, batch.inputs, state)
     keys = row_keys(key, shape_of(batch.inputs)[0])
     return like_inputs(batch.inputs, run, by_row=True)(params, batch, state, keys)
 

@@ -1,6 +1,7 @@
 """The code that copies weights into panels, and sums of outer products out of them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax_bptt.engine.kernel.addresses import Frame, portion
 from jax_bptt.engine.kernel.builder import Builder, Index, Pointer, Value
@@ -62,19 +63,28 @@ def _copy(
 ) -> None:
     """Fill a target of this height and width, and touch nothing outside either matrix."""
     lanes, lines = copy.lanes, copy.lanes if copy.transposes else 1
-    with b.loop(0, height, lines) as row, b.loop(0, width, lanes) as column:
+
+    def tile(row: Index, column: Index, mask_of: Callable[[Any, Any], Value | None]) -> None:
         if copy.transposes:
-            corner, left = source + column * source_stride + row, height - row
-            masks = (b.mask((column + i < width).where(left, 0), lanes) for i in range(lanes))
+            corner = source + column * source_stride + row
+            masks = (mask_of(column + i < width, height - row) for i in range(lanes))
             vectors = [(corner + i * source_stride).load(lanes, m) for i, m in enumerate(masks)]
             vectors = _transposed(vectors)
         else:
-            mask = b.mask(width - column, lanes)
+            mask = mask_of(row < height, width - column)
             vectors = [(source + row * source_stride + column).load(lanes, mask)]
         for i, vector in enumerate(vectors):
-            mask = b.mask((row + i < height).where(width - column, 0), lanes)
+            mask = mask_of(row + i < height, width - column)
             address = target + (row + i) * target_stride + column
             address.store(vector + address.load(lanes, mask) if copy.adds else vector, mask)
+
+    with b.loop(0, height, lines) as row, b.loop(0, width, lanes) as column:
+        is_whole = (row + lines <= height) & (column + lanes <= width)
+        with b.ir.if_else(is_whole.raw) as (whole, at_an_edge):
+            with whole:
+                tile(row, column, lambda *_: None)
+            with at_an_edge:
+                tile(row, column, lambda is_inside, count: b.mask(is_inside.where(count, 0), lanes))
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:

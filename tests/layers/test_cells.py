@@ -21,6 +21,8 @@ CELLS = [
     jb.LearnedState(jb.LSTM(2)),
     jb.StateSpace(3, 4),
     jb.StateSpace(2, 0),
+    jb.LRU(3),
+    jb.MinGRU(3),
     Odd(4),
 ]
 

@@ -194,7 +194,7 @@ def released_run(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_checkpoints_of_the_first_release_resume(dtype, tmp_path):
-    fixture = Path(__file__).parent / "fixtures" / f"checkpoint_v1_{dtype}.npz"
+    fixture = Path(__file__).parents[1] / "fixtures" / f"checkpoint_v1_{dtype}.npz"
     (tmp_path / "checkpoint.npz").write_bytes(fixture.read_bytes())
     resumed, unbroken = (released_run(dtype)(30, directory=d).history for d in (tmp_path, None))
     with np.load(fixture) as file:

@@ -1,4 +1,4 @@
-"""RTRL, its online form, and Parallel."""
+"""Parallel: Newton's method, and the single scan for a diagonal linear recurrence."""
 
 import jax
 import jax.numpy as jnp
@@ -16,60 +16,10 @@ from helpers import (
     temporary_bytes,
     zeros_batch,
 )
+from reference import reference_value_and_grad
 
 import jax_bptt as jb
 from jax_bptt.engine import parallel
-
-MODEL = jb.Network(jb.LearnedState(jb.GRU(3)), jb.Dense(1))
-
-
-def test_rtrl_memory_does_not_grow_with_the_length():
-    def gradient(params, batch):
-        return jb.value_and_grad(MODEL, params, batch, method=jb.RTRL())
-
-    params = random_params(MODEL, 2, dtype=np.float32)
-    short, long = (
-        temporary_bytes(gradient, params, zeros_batch(4, n, 2, 1)) for n in (10**4, 10**6)
-    )
-    assert long < 1.1 * short
-
-
-def test_rtrl_refuses_with_the_reason():
-    both_ways, wide = jb.Network(jb.Bidirectional(jb.GRU(2))), jb.Network(jb.LSTM(256))
-    for model, message in [(both_ways, "needs the future"), (wide, "512 state values by 265,216")]:
-        params = random_params(model, 2)
-        with pytest.raises(ValueError, match=message):
-            jb.value_and_grad(model, params, random_batch(model, 1, 2, 2), method=jb.RTRL())
-        with pytest.raises(ValueError, match=message):
-            jb.online_trainer(model, optax.sgd(0.1)).init(params)
-
-
-def test_online_gradients_add_up_to_bptts_while_the_weights_stand_still(x64):
-    add_up = optax.GradientTransformation(
-        optax.tree.zeros_like,
-        lambda grads, total, _: (optax.tree.zeros_like(grads), optax.tree.add(total, grads)),
-    )
-    params, resets = random_params(MODEL, 2), np.arange(12).reshape(2, 6) == 3
-    batch, learner = random_batch(MODEL, 2, 6, 2, resets=resets), jb.online_trainer(MODEL, add_up)
-    state, info = learner.step(learner.init(params, batch_size=2), batch)
-    found = info.loss.mean(), optax.tree.scale(1 / 6, state.opt_state)
-    assert_close(found, jb.value_and_grad(MODEL, params, batch))
-    assert_close((info.outputs, state.state), MODEL.apply(params, batch.inputs, resets=resets))
-
-
-def test_online_learning_is_the_same_however_the_stream_is_cut_and_survives_nan(x64):
-    learner, batch = jb.online_trainer(MODEL, optax.adam(0.1)), random_batch(MODEL, 1, 6, 2)
-    batch.inputs[0, 2] = batch.targets[0, 4] = np.nan
-    state = learner.init(random_params(MODEL, 2), KEY)
-    whole, info = learner.step(state, batch)
-    moved = []
-    for k in range(6):
-        new, _ = learner.step(state, jax.tree.map(lambda x, k=k: x[:, k : k + 1], batch))
-        moved.append(bool((new.params[1]["b"] != state.params[1]["b"]).any()))
-        state = new
-    assert_close(state._replace(key=None), whole._replace(key=None))
-    assert moved == [True, True, False, True, False, True]
-    assert info.finite.tolist() == [True, True, False, True, True, True]
 
 
 def newton(cell, params, inputs):
@@ -132,3 +82,57 @@ def test_parallel_refuses_what_would_not_fit():
     model = jb.Network(jb.GRU(256))
     with pytest.raises(ValueError, match="256 by 256"):
         model.apply(random_params(model, 0), np.zeros((8, 1000, 0)), method=jb.Parallel())
+
+
+def stepping(rule):
+    class Own(jb.Cell):
+        def initial_state(self, params):
+            return jnp.zeros(self.size, complex if rule is rotating else float)
+
+        def step(self, params, state, inputs):
+            return rule(state, jnp.tanh(params["U"] @ inputs))
+
+        def output(self, params, state, inputs):
+            return state.real
+
+    return [Own(3)]
+
+
+def rotating(x, drive):
+    return 0.9 * jnp.exp(1j * drive) * x + drive
+
+
+@pytest.mark.parametrize(
+    ("layers", "newtons"),
+    [
+        ([jb.LRU(2), jb.Residual(jb.LayerNorm(), jb.MinGRU(2)), jb.Mean()], 0),
+        (stepping(rotating), 0),
+        (stepping(lambda x, drive: jnp.where(drive > 0, x / (2 + drive), -x) + drive), 0),
+        (stepping(lambda x, drive: 0.3 * x * x + drive / 2), 1),
+        (stepping(lambda x, drive: drive / (2 + x)), 1),
+        (stepping(lambda x, drive: x[::-1] / 2 + drive), 1),
+        (stepping(lambda x, drive: jnp.where(x > 0, x, x / 3) / 2 + drive), 1),
+        ([jb.MinGRU(2), jb.Elman(2), jb.MinGRU(2)], 1),
+    ],
+)
+def test_only_what_is_not_diagonal_and_linear_takes_newtons_method(x64, layers, newtons):
+    model = jb.Network(*layers)
+    params, batch = random_params(model, 2), random_batch(model, 2, 5, 2, lengths=[5, 3])
+
+    def gradient(params):
+        return jb.value_and_grad(model, params, batch, method=jb.Parallel())
+
+    traced = jax.jit(gradient).trace(params)
+    names = [eqn.primitive.name for eqn, _ in equations(traced.jaxpr.jaxpr)]
+    assert names.count("while") == newtons and (newtons or "scan" not in names)
+    assert_close(traced.lower().compile()(params), reference_value_and_grad(model, params, batch))
+
+
+def test_a_diagonal_recurrence_holds_no_jacobian():
+    model = jb.Network(jb.MinGRU(1024))
+    params = jax.eval_shape(lambda: model.init(KEY, 1))
+
+    def gradient(params, batch):
+        return jb.value_and_grad(model, params, batch, method=jb.Parallel())
+
+    assert temporary_bytes(gradient, params, zeros_batch(1, 512, 1, 1024)) < 30 * 4 * 512 * 1024

@@ -18,7 +18,7 @@ from jax_bptt.cli.main import main
 from jax_bptt.identification import clock, recordings, search
 from jax_bptt.identification.plant import Scores
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def fit_on_fresh_data(plant, machine):

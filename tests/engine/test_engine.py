@@ -14,11 +14,11 @@ from helpers import (
     equations,
     random_batch,
     random_params,
-    reference_value_and_grad,
     temporary_bytes,
     zeros_batch,
 )
 from jax import lax
+from reference import reference_value_and_grad
 
 import jax_bptt as jb
 from jax_bptt.engine import plan

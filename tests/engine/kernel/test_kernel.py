@@ -18,15 +18,15 @@ from helpers import (
     normal,
     random_batch,
     random_params,
-    reference_value_and_grad,
     run_python,
     temporary_bytes,
 )
 from jax import lax
+from reference import reference_value_and_grad
 
 import jax_bptt as jb
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[3]
 KERNEL, SCANS = jb.BPTT(kernel=True), jb.BPTT(kernel=False)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 

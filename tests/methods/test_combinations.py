@@ -8,15 +8,8 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import (
-    KEY,
-    Odd,
-    assert_close,
-    assert_equal,
-    random_batch,
-    random_params,
-    reference_value_and_grad,
-)
+from helpers import KEY, Odd, assert_close, assert_equal, random_batch, random_params
+from reference import reference_value_and_grad
 
 import jax_bptt as jb
 

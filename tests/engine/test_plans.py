@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, assert_near, host_or_skip, random_batch, scan_cell
+from helpers import KEY, assert_near, host_or_skip, random_batch
+from reference import scan_cell
 
 import jax_bptt as jb
 from jax_bptt.engine import plan

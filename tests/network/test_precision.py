@@ -5,16 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import (
-    KEY,
-    assert_close,
-    assert_near,
-    normal,
-    random_batch,
-    reference_value_and_grad,
-)
+from helpers import KEY, assert_close, assert_near, normal, random_batch
 from jax import lax
 from jax.flatten_util import ravel_pytree
+from reference import reference_value_and_grad
 
 import jax_bptt as jb
 from jax_bptt.engine import parallel

@@ -14,7 +14,7 @@ from helpers import KEY, Odd, assert_close, assert_equal, random_params
 
 import jax_bptt as jb
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 EVERY_LAYER = jb.Network(
     jb.Embed(5, 2),
     jb.Bidirectional(jb.LearnedState(jb.LSTM(2))),

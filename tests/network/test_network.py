@@ -6,19 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import (
-    KEY,
-    Odd,
-    assert_close,
-    assert_equal,
-    normal,
-    random_batch,
-    random_params,
-    reference_value_and_grad,
-    run_episode,
-    scan_cell,
-)
+from helpers import KEY, Odd, assert_close, assert_equal, normal, random_batch, random_params
 from jax.test_util import check_grads
+from reference import reference_value_and_grad, run_episode, scan_cell
 
 import jax_bptt as jb
 
