@@ -5,6 +5,7 @@ theme:
 nav:
   - First steps: index.md
   - The derivation: derivation.md
+  - Layers: layers.md
   - Networks and batches: networks.md
   - Training: training.md
   - Ways to the gradient: methods.md

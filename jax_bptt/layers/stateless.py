@@ -135,6 +135,9 @@ class LayerNorm(Stateless):
     def init(self, key: Array, input_size: int) -> Params:
         return {"gain": jnp.ones(input_size), "bias": jnp.zeros(input_size)}
 
+    def output_size(self, params: Params, input_size: int) -> int:
+        return input_size
+
     def apply(self, params: Params, inputs: Array, key: Array | None) -> Array:
         centred = inputs - inputs.mean()
         scale = jax.lax.rsqrt(jnp.mean(centred**2) + self.epsilon)

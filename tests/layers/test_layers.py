@@ -86,6 +86,17 @@ def test_the_new_layers_run_in_the_kernel():
     assert_near(gradient(True)(params), gradient(False)(params), 1e-4)
 
 
+@pytest.mark.slow
+def test_a_deep_stack_runs_in_the_kernel():
+    host_or_skip()
+    model = Network(*[Residual(jb.LayerNorm(), GRU(8), Dense(8, jax.nn.gelu))] * 7)
+    params, batch = model.init(KEY, 8), random_batch(model, 3, 6, 8)
+    both = (
+        jb.value_and_grad(model, params, batch, method=jb.BPTT(kernel=k)) for k in (True, False)
+    )
+    assert_near(*both, 1e-3)
+
+
 def test_fit_takes_nan_only_where_feedback_replaces_it():
     def fit(model, column):
         inputs = np.ones((2, 4, 2))

@@ -150,10 +150,9 @@ class Loop:
         )
 
     def require_quick_to_compile(self) -> None:
-        terms = sum(
-            len(node.args) for node in {n.base for n in self.nodes()} if node.op == "product"
-        )
-        if terms + sum(len(matrix) for _, _, matrix in self.outers) > _MOST_PRODUCTS:
+        products = {node.base for node in self.nodes() if node.base.op == "product"}
+        terms = sum(len(node.args) for node in products) + sum(len(x) for _, _, x in self.outers)
+        if terms > _MOST_PRODUCTS + 2 * len(products):  # A deep network is worth the wait.
             raise Obstacle("the step has too many products, or cuts them into too many pieces")
 
     def summands(self) -> list[Node]:

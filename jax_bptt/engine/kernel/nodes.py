@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MOST_NODES, MOST_DEPTH = 4000, 200
+MOST_NODES, MOST_DEPTH = 4000, 200  # The depth is that of a chain of elementwise operations.
 _IN_MEMORY = frozenset({"read", "state", "product"})
 _NOT_ELEMENTWISE = _IN_MEMORY | {"view", "reduce"}
 
@@ -105,7 +105,7 @@ class Nodes:
     def make(self, op: str, args: Pieces, width: int, dtype: str, detail: Any = None) -> Node:
         key = op, tuple(args), int(width), dtype, detail
         if key not in self._made:
-            depth = 1 + max((a.depth for a in args), default=0)
+            depth = 0 if op in _NOT_ELEMENTWISE else 1 + max((a.depth for a in args), default=0)
             if len(self._made) >= MOST_NODES or depth > MOST_DEPTH:
                 raise Obstacle("the step has too many operations")
             self._made[key] = Node(*key, depth)
@@ -167,13 +167,10 @@ def is_zero(pieces: Pieces) -> bool:
 def ancestors(roots: Iterable[Node], parents: Callable[[Node], Pieces]) -> list[Node]:
     """The roots and all that they are made from, each after its parents."""
     found: dict[Node, None] = {}
-
-    def visit(node: Node) -> None:
-        if node not in found:
-            for parent in parents(node):
-                visit(parent)
+    path: list[tuple[Any, Iterator[Node]]] = [(None, iter(roots))]
+    while path:
+        if (parent := next((x for x in path[-1][1] if x not in found), None)) is not None:
+            path.append((parent, iter(parents(parent))))
+        elif (node := path.pop()[0]) is not None:
             found[node] = None
-
-    for root in roots:
-        visit(root)
     return list(found)
