@@ -68,8 +68,8 @@ class Bidirectional(Layer):
 
         def run(side: int, inputs: Any, context: Sequences) -> Any:
             own = slice(side, side + self.has_state)
-            context = context.part(side, own)._replace(output_kind="features")
-            return context.call(Chain(self.cell), (params[side],), pick(state, own), inputs)
+            one_way = context.part(side, own)
+            return one_way.call(Chain(self.cell), (params[side],), pick(state, own), inputs)
 
         flipped, resets, perturbation = jax.tree.map(
             flip, (inputs, context.resets, context.perturbation)

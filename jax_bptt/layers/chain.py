@@ -47,11 +47,21 @@ class Container(Layer):
         """The entries of the state that belong to the layers before this position."""
         return sum(layer.has_state for layer in self.layers[:position])
 
+    def rounded(self, state: State, dtype: Any) -> State:
+        """The state in the dtype of the weights, except where it pools: in 16 bits, sums stall."""
+        owners = (layer for layer in self.layers if layer.has_state)
+        return tuple(
+            x if layer.ends_time else cast_floats(x, dtype) for layer, x in zip(owners, state)
+        )
+
     def _call(self, i: int, params: Params, state: State, inputs: Any, context: Any) -> Any:
         """The outputs of layer i, and its entries of the next state."""
         layer = self.layers[i]
         entry = self.states_before(i) if layer.has_state else None
-        outputs, new = context.part(i, entry).call(layer, params[i], pick(state, entry), inputs)
+        kind = () if layer.is_causal else (context.output_kind,)
+        outputs, new = context.part(i, entry).call(
+            layer, params[i], pick(state, entry), inputs, *kind
+        )
         return outputs, (new,) * layer.has_state
 
     def __hash__(self) -> int:

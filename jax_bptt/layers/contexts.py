@@ -42,6 +42,11 @@ class Step(NamedTuple):
     def call(self, layer: "Layer", params: Params, state: State, inputs: Any) -> tuple[Any, State]:
         """A causal layer's outputs and next state."""
         context, name = self, type(layer).__name__
+        if not layer.is_causal:
+            raise ValueError(
+                f"{layer} needs whole sequences, so the layer that calls it must set "
+                "is_causal = False."
+            )
         if self.truncates is not None and not layer.ends_time:  # A mean is not truncated.
             state = where(self.truncates, lax.stop_gradient(state), state)
             context = self._replace(truncates=None)
@@ -59,6 +64,11 @@ class Step(NamedTuple):
         """The new state as the outputs must see it, for delta to include their gradient."""
         if self.perturbation is None:
             return state
+        if jax.tree.structure(state) != jax.tree.structure(self.perturbation):
+            raise ValueError(
+                "A layer that gives an inner layer one entry of its state must call it as "
+                "context.part(number, entry).call(layer, params, state[entry], inputs)."
+            )
         return jax.tree.map(lambda x, z: x + z if is_inexact(x) else x, state, self.perturbation)
 
 
@@ -80,7 +90,7 @@ class Sequences(NamedTuple):
         resets: as in `Batch`, or `None`.
         keys: one for each row, or `None` in a call without a key.
         perturbation: that of each `Step`, with leaves (batch, time, ...).
-        output_kind: what the next layer takes.
+        output_kind: what is wanted of this layer's outputs; see `Kind`.
         all_states: whether `call` gives the state after each step, in place of the last.
     """
 
@@ -93,10 +103,18 @@ class Sequences(NamedTuple):
     output_kind: Any = "features"
     all_states: bool = False
 
-    def call(self, layer: "Layer", params: Params, state: State, inputs: Any) -> tuple[Any, State]:
+    def call(
+        self,
+        layer: "Layer",
+        params: Params,
+        state: State,
+        inputs: Any,
+        output_kind: Any = "features",
+    ) -> tuple[Any, State]:
         """Any layer's outputs and last state. With `None` it starts from its initial state."""
         if not layer.is_causal:
-            return _pair(layer, layer.advance(params, state, inputs, self))
+            own = self._replace(output_kind=output_kind)
+            return _pair(layer, layer.advance(params, state, inputs, own))
 
         def each_step(params: Params, outputs: Any, state: State, live: Any, _: None) -> Any:
             return outputs, state if self.all_states else None

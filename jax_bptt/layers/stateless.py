@@ -117,7 +117,8 @@ class Dropout(Stateless):
         if key is None or not self.rate:
             return inputs
         keep = jax.random.uniform(key, inputs.shape, jnp.float32) >= self.rate
-        return jnp.where(keep, inputs / (1 - self.rate), 0)
+        # A NaN stays, as it may mark a missing input for `Feedback`.
+        return jnp.where(keep | jnp.isnan(inputs), inputs / (1 - self.rate), 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

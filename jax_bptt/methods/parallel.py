@@ -109,6 +109,11 @@ def _all_steps(system: System, row: Any, x0: Any, series: Any, nonlinear: _Solve
     def solve(leaves: list[int], is_diagonal: bool) -> list[Array]:
         """A group's last state. Its earlier ones become known, for the groups after it."""
         own, like, goals = ([x[i] for i in leaves] for x in (state, first, results))
+        if not any(x.size for x in like):
+            known.update(
+                (v, jnp.broadcast_to(x, (len(inputs[0]), *x.shape))) for v, x in zip(own, like)
+            )
+            return like
         ahead = varying - graph.reached(own)
         ready = [v for eqn in graph.needs(goals, known) for v in eqn.outvars if v in ahead]
         known.update(zip(ready, each_step(known, ready)))

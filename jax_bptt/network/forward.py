@@ -63,21 +63,12 @@ def as_system(
     context = Sequences(dtype, method, batch.lengths, batch.resets, keys, perturbation)
     inputs, final, history = in_dtype(model, batch.inputs, dtype), (), ()
     if first:
-        live = (
-            None
-            if batch.lengths is None
-            else jnp.arange(shape_of(inputs)[1], dtype="int32")[None] < batch.lengths[:, None]
-        )
-        own = context._replace(output_kind=rest.input_kind("features"))
-        given = (
-            front,
-            params[:first],
-            state,
-            zero_unless(None if live is None else live[..., None], inputs),
-        )
-        inputs, final = own.call(*given)
+        given = front, params[:first], state, _without_padding(inputs, batch.lengths)
+        inputs, final = context.call(*given, rest.input_kind("features"))
         if watch:
-            inputs, history = own._replace(all_states=True).call(*given)
+            inputs, history = context._replace(all_states=True).call(
+                *given, rest.input_kind("features")
+            )
 
     def whole(own: Params) -> Params:
         return *params[:first], *own, *params[first + len(own) :]
@@ -103,6 +94,13 @@ def as_system(
         **ending,
     )
     return system._replace(state=lambda carry: final + system.state(carry))
+
+
+def _without_padding(inputs: Any, lengths: Array | None) -> Any:
+    if lengths is None:
+        return inputs
+    k = jnp.arange(shape_of(inputs)[1], dtype="int32")
+    return zero_unless(k[None, :, None] < lengths[:, None, None], inputs)
 
 
 def in_dtype(model: Chain, inputs: Any, dtype: Any) -> Any:

@@ -76,7 +76,10 @@ def generate(
     if is_concrete(temperature) and not temperature >= 0:
         raise ValueError(f"temperature must be zero or more, but got {temperature}.")
     meaning = *meaning_of_model(model, params, size), int(steps)
-    return _generate((model, int(steps)), meaning, params, batch, state, key, temperature)
+    new = _generate((model, int(steps)), meaning, params, batch, state, key, temperature)
+    if takes_tokens(kind) and is_concrete(new) and (np.asarray(new) < 0).any():
+        raise FloatingPointError("The logits ran into NaN or infinity, so they choose no token.")
+    return new
 
 
 def _require_closed_loop(model: Network) -> None:
@@ -137,9 +140,13 @@ def _generate(
 
 
 def _token(logits: Array, draw: Array | None, temperature: Any) -> Array:
-    """By the inverse of the cumulative distribution, which takes one draw for any vocabulary."""
-    if draw is None:
-        return jnp.argmax(logits).astype("int32")
-    scale = jnp.maximum(jnp.asarray(temperature, logits.dtype), 1e-30)
-    sums = jnp.cumsum(jnp.exp((logits - logits.max()) / scale))
-    return jnp.argmax(sums > draw * sums[-1]).astype("int32")
+    """The inverse of the cumulative distribution takes one draw for any vocabulary.
+
+    Logits that are not numbers give -1, which is no token.
+    """
+    top, token = logits.max(), jnp.argmax(logits)
+    if draw is not None:
+        scale = jnp.maximum(jnp.asarray(temperature, logits.dtype), 1e-30)
+        sums = jnp.cumsum(jnp.exp((logits - top) / scale))
+        token = jnp.argmax(sums > draw * sums[-1])
+    return jnp.where(jnp.isfinite(top) & ~jnp.isnan(logits).any(), token, -1).astype("int32")

@@ -47,13 +47,14 @@ def checked_shapes(model: Chain, params: Params, inputs: Any, state: State) -> S
     size = shapes.size_of(inputs)
     expected = shapes.shapes_of(model, size)
     if not shapes.has_shapes(params, expected.params):
-        own, kinds = shapes.input_size_of(model, params, size), shapes.kind_of(model)
-        raise ValueError(
-            f"These params are for inputs with {own} features, but inputs has shape "
-            f"{jax.tree.map(jnp.shape, inputs)}, which is (batch, time, features)."
-            + ABOUT_TOKENS
-            * any(map(takes_tokens, jax.tree.leaves(kinds)))
-        )
+        if not isinstance(size, dict) and (own := shapes.possible_sizes(model, params)):
+            raise ValueError(
+                f"These params are for inputs with {own[0]} features, but inputs has shape "
+                f"{inputs.shape}, which is (batch, time, features)."
+                + ABOUT_TOKENS
+                * takes_tokens(shapes.kind_of(model))
+            )
+        shapes.input_size_of(model, params, size)  # It names the weight that does not fit.
     return None if state is None else _checked_state(expected.state, state, shape_of(inputs)[0])
 
 

@@ -106,14 +106,21 @@ class Network(Chain):
 
         `input_size` is needed only if the weights do not tell it.
         """
-        state = self.init_state(params, shapes.input_size_of(self, params, input_size))
-        state = cast_floats(state, float_dtype(params))
+        size = shapes.input_size_of(self, params, input_size)
+        state = self.init_state(params, size)
+        for other in shapes.possible_sizes(self, params) if input_size is None else ():
+            if other != size and not shapes.has_shapes(state, shapes.shapes_of(self, other).state):
+                raise ValueError(
+                    "The state depends on the size of the inputs, which the weights do not tell. "
+                    "Give input_size=, as to Network.init."
+                )
+        state = self.rounded(cast_floats(state, working_dtype(params)), float_dtype(params))
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (batch_size, *x.shape)), state)
 
     def summary(self, params: Params, input_size: Size = None) -> str:
         """A table of the layers, with their output sizes and their weights.
 
-        For a dict of inputs, the output sizes are shown only if `input_size` is given.
+        If the weights do not tell the size of the inputs, the output sizes need `input_size`.
 
         Examples:
             >>> model = jb.Network(jb.Dense(4), jb.Residual(jb.MinGRU(4)), jb.Last())
@@ -126,7 +133,8 @@ class Network(Chain):
             Total                   52
         """
         size = shapes.input_size_of(self, params, input_size)
-        return summary(self, params, size, size == input_size or not isinstance(size, dict))
+        others = shapes.possible_sizes(self, params) if input_size is None else []
+        return summary(self, params, size, all(other == size for other in others))
 
     def _run(
         self, params: Params, batch: Batch, state: State, key: Any, method: Any, all_states: bool
@@ -168,7 +176,7 @@ def _run(
         system = as_system(model, widened(params), batch, state, keys, method, watch=watch)
         state, (outputs, states), at_end = method.run(system)
         result = states if all_states else at_end if model.ends_time else outputs
-        return cast_floats((result, state), float_dtype(params))
+        return cast_floats(result, float_dtype(params)), model.rounded(state, float_dtype(params))
 
     state = checked_shapes(model, params, batch.inputs, state)
     keys = row_keys(key, shape_of(batch.inputs)[0])

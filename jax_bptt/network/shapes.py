@@ -61,9 +61,8 @@ def size_of(inputs: Any) -> Size:
 
 
 def output_shape(model: Chain, inputs: Any) -> tuple[int, ...]:
-    return *shape_of(inputs)[: 1 if model.ends_time else 2], shapes_of(
-        model, size_of(inputs)
-    ).sizes[-1]
+    (rows, steps), size = shape_of(inputs), shapes_of(model, size_of(inputs)).sizes[-1]
+    return (rows, size) if model.ends_time else (rows, steps, size)
 
 
 def has_shapes(tree: Any, like: Any, rows: tuple[int, ...] = ()) -> bool:
@@ -73,64 +72,71 @@ def has_shapes(tree: Any, like: Any, rows: tuple[int, ...] = ()) -> bool:
     return same_paths and all(np.shape(x) == rows + y.shape for x, y in zip(leaves, expected))
 
 
-def input_size_of(model: Chain, params: Params, guess: Size = None) -> Size:
-    """An input size that these weights are for; `guess` if that fits.
-
-    Weights may not tell apart inputs that are joined. The size then gives the same shapes.
-    """
-    kinds, structure = jax.tree.flatten(kind_of(model))
-    guess = structure.unflatten([1] * len(kinds)) if guess is None else guess
-    given = _by_path(params)
+def input_size_of(model: Chain, params: Params, given: Size = None) -> Size:
+    """The given input size if these weights are for it, or else one that they can be for."""
+    if given is None and (sizes := possible_sizes(model, params)):
+        return sizes[0]
+    size = (
+        jax.tree.map(lambda _: 1, kind_of(model)) if given is None else checked_size(model, given)
+    )
     try:
-        expected = shapes_of(model, guess).params
-    except (TypeError, ValueError):  # A layer may refuse this size.
-        expected = None
-    if expected is not None and has_shapes(params, expected):
-        return guess
-    if (size := _search(model, tuple(given.items()))) is not None:
+        expected = shapes_of(model, size).params
+    except (TypeError, ValueError) as error:
+        if given is not None:
+            raise
+        raise ValueError(
+            "The weights do not tell the size of the inputs. Give input_size=."
+        ) from error
+    if has_shapes(params, expected):
         return size
-    expected = _by_path(shapes_of(model, guess).params)
-    name = min(n for n in expected.keys() | given.keys() if expected.get(n) != given.get(n))
+    expected, found = _by_path(expected), _by_path(params)
+    name = min(n for n in expected.keys() | found.keys() if expected.get(n) != found.get(n))
     raise ValueError(
-        f"These params are not this network's: for an input_size of {guess}, params{name} should "
-        f"be {expected.get(name, 'absent')}, but is {given.get(name, 'absent')}."
+        f"These params are not this network's: for inputs of size {size}, params{name} should "
+        f"be {expected.get(name, 'absent')}, but is {found.get(name, 'absent')}."
     )
 
 
+def possible_sizes(model: Chain, params: Params) -> list[Size]:
+    """Input sizes that these weights can be for. Where several can, it has the extremes."""
+    return _search(model, tuple(_by_path(params).items()))
+
+
 @functools.lru_cache(maxsize=256)
-def _search(model: Chain, paths: tuple[tuple[str, tuple[int, ...]], ...]) -> Size:
+def _search(model: Chain, paths: tuple[tuple[str, tuple[int, ...]], ...]) -> list[Size]:
     """More features take more weights. So each input grows while the weights still fit."""
     (kinds, structure), given = jax.tree.flatten(kind_of(model)), dict(paths)
     axes = [n for shape in given.values() for n in shape]
+    least = [int(takes_tokens(kind)) for kind in kinds]
 
-    def found(sizes: list[int]) -> dict[str, tuple[int, ...]]:
+    def found(sizes: list[int]) -> Any:
         try:
             return _by_path(shapes_of(model, structure.unflatten(sizes)).params)
-        except (TypeError, ValueError):
-            return {}
+        except (TypeError, ValueError):  # A layer may refuse a size.
+            return None
 
     def most(sizes: list[int], i: int) -> int:
         def is_too_large(n: int) -> bool:
-            shapes = found([*sizes[:i], n, *sizes[i + 1 :]]).items()
+            shapes = (found([*sizes[:i], n, *sizes[i + 1 :]]) or {}).items()
             return any(math.prod(x) > math.prod(given.get(name, ())) for name, x in shapes)
 
-        return max(
-            bisect.bisect_left(range(2 * max(axes, default=0) + 1), True, key=is_too_large) - 1, 0
-        )
+        tried = range(1, 2 * max([1, *axes]) + 1)
+        return bisect.bisect_left(tried, True, key=is_too_large)
 
-    if len(kinds) == 1:  # It is nearly always an axis of the first weights.
-        for n in axes[:6]:
-            if found([n]) == given:
-                return structure.unflatten([n])
-    least = [int(takes_tokens(kind)) for kind in kinds]
-    narrow_first = sorted(range(len(kinds)), key=lambda i: (takes_tokens(kinds[i]), most(least, i)))
-    for order in (narrow_first, narrow_first[::-1]):
+    def grown(order: list[int]) -> list[int]:
         sizes = least.copy()
         for i in order:
             sizes[i] = most(sizes, i)
-        if found(sizes) == given:
-            return structure.unflatten(sizes)
-    return None
+        return sizes
+
+    ones = [1] * len(kinds)
+    if len(kinds) == 1 and found(ones) != given:  # It is nearly always an axis of the weights.
+        for n in axes[:6]:
+            if found([n]) == given:
+                return [structure.unflatten([n])]
+    order = sorted(range(len(kinds)), key=lambda i: (takes_tokens(kinds[i]), most(least, i)))
+    options = ones, grown(order), grown(order[::-1])
+    return [structure.unflatten(sizes) for sizes in options if found(sizes) == given]
 
 
 def checked_size(model: Chain, input_size: Size) -> Size:

@@ -3,7 +3,7 @@
 import abc
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.layers.contexts import Params, State, shape_of
+from jax_bptt.layers.protocol import Kind, each_input
 from jax_bptt.network import batch as checks
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.inputs import input_arrays
@@ -209,7 +210,10 @@ class Maker:
     `fit` looks at the first batches more than once, so copies of them are kept.
     """
 
-    def __init__(self, function: Callable[[Array], Batch], key: Array, digests: bool) -> None:
+    def __init__(
+        self, function: Callable[[Array], Batch], key: Array, kind: Kind, digests: bool
+    ) -> None:
+        self._kind = kind
         self.function, self.key, self._first = function, key, dict[int, Batch]()
         self.is_jitted = isinstance(function, jax.stages.Wrapped)
         self._digests = {0: ""} if digests and not self.is_jitted else {}
@@ -235,21 +239,16 @@ class Maker:
             raise Exhausted(f"the data ran out after {step} batches") from None
         if step in self._digests and isinstance(batch, Batch):
             so_far = np.frombuffer(self._digests[step].encode(), np.uint8)
-            self._digests[step + 1] = digest_of_batch(batch, so_far)
+            self._digests[step + 1] = digest_of_batch(self._kind, batch, so_far)
             if step > FIRST_STEPS + 1:
                 del self._digests[step - 1]
         return batch
 
 
-def digest_of_batch(batch: Batch, *more: Any) -> str:
-    def array(name: str, x: Any) -> Any:
-        return (
-            {k: array(name, x[k]) for k in x}
-            if isinstance(x, Mapping)
-            else checks.as_array(name, x)
-        )
-
-    return digest_of_arrays([*map(array, batch._fields, batch), *more])
+def digest_of_batch(kind: Kind, batch: Batch, *more: Any) -> str:
+    """Of what a network with this kind of inputs reads."""
+    inputs = each_input(lambda name, _, x: checks.as_array(name, x), kind, batch.inputs, "inputs")
+    return digest_of_arrays([inputs, *map(checks.as_array, batch._fields[1:], batch[1:]), *more])
 
 
 class Generated(Feed):

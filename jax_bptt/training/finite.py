@@ -11,7 +11,7 @@ import numpy as np
 from jax_bptt.engine.flat import is_inexact, to_vector
 from jax_bptt.engine.precision import working_dtype
 from jax_bptt.layers.contexts import Params
-from jax_bptt.layers.protocol import each_input, input_types, trial
+from jax_bptt.layers.protocol import input_types, trial
 from jax_bptt.network import batch as checks
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.model import Network
@@ -22,19 +22,17 @@ from jax_bptt.training.optimizers import all_finite
 
 def require_finite(model: Network, params: Params, batch: Batch, name: str) -> None:
     """For a checked, concrete batch. Unless it is one `"batch"` of many, something must count."""
-    largest, arrays = jnp.finfo(working_dtype(params)).max, jax.tree.leaves(batch.inputs)
+    largest = jnp.finfo(working_dtype(params)).max
     sizes, structure = jax.tree.flatten(size_of(batch.inputs))
-
-    def check(name: str, kind: Any, x: Any) -> None:
-        u, leaf = np.asarray(x), next(i for i, other in enumerate(arrays) if other is x)
+    for leaf, (path, x) in enumerate(jax.tree.leaves_with_path(batch.inputs)):
+        u, own = np.asarray(x), f"{name}.inputs{jax.tree_util.keystr(path)}"
         wrong = ~(np.abs(u) <= largest) & checks.live_steps(batch.lengths, u.shape)
         for feature in np.flatnonzero((wrong & (u != u)).any((0, 1))) if wrong.any() else ():
             if not _nan_test(model, structure, *sizes)(leaf, int(feature)):
                 break
             wrong[..., feature] &= ~np.isnan(u[..., feature])
-        checks.refuse(name, u, wrong, "be finite at every step that is not padding")
+        checks.refuse(own, u, wrong, "be finite at every step that is not padding")
 
-    each_input(check, kind_of(model), batch.inputs, f"{name}.inputs")
     d = np.asarray(batch.targets)
     counts = counted(d, batch.weights, batch.lengths, not model.ends_time) & (d == d)
     checks.refuse(f"{name}.targets", d, counts & (np.abs(d) > largest), "be finite, or NaN")

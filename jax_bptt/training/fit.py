@@ -21,7 +21,7 @@ from jax_bptt.network.inputs import input_arrays
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Penalty
 from jax_bptt.network.scoring import Loss
-from jax_bptt.network.shapes import size_of
+from jax_bptt.network.shapes import kind_of, size_of
 from jax_bptt.network.sharding import Devices
 from jax_bptt.training import feeds
 from jax_bptt.training.checkpoints import Checkpoint, owning
@@ -98,8 +98,9 @@ def fit(
     _check_counts(steps, validation, validate_every=validate_every, **counts)
     key = key_or_default(key)
     weights_key, data_key, noise_key = jax.random.split(key, 3)
-    source = feeds.Maker(data, data_key, directory is not None) if callable(data) else data
     chosen = _trainer(model, optimizer, loss=loss, method=method, penalty=penalty, mesh=mesh)
+    kind = kind_of(model)
+    source = feeds.Maker(data, data_key, kind, directory is not None) if callable(data) else data
     features = _input_size(model, source)
     params = model.init(weights_key, features) if params is None else params
     loop = Loop(chosen, _feed(chosen, params, state, source, batch_size, stream, data_key))
@@ -111,8 +112,8 @@ def fit(
         return Job(loop, judge, None, start).run(steps, patience, progress)
 
     settings = {
-        "data set": feeds.digest_of_batch(data) if isinstance(data, Batch) else None,
-        "validation set": validation and feeds.digest_of_batch(validation),
+        "data set": feeds.digest_of_batch(kind, data) if isinstance(data, Batch) else None,
+        "validation set": validation and feeds.digest_of_batch(kind, validation),
         "validate_every": judge and judge.every,
         "key": digest_of_arrays(jax.random.key_data(key)),
         "batch_size or stream": [n and int(n) for n in (batch_size, stream)],

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jax_bptt.engine.precision import float_dtype
 from jax_bptt.layers.contexts import Params
+from jax_bptt.network.shapes import size_of
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training.feeds import Feed
 from jax_bptt.training.optimizers import select
@@ -75,7 +76,8 @@ class Loop:
         self._compiled = jax.jit(functools.partial(_run, trainer, feed))
 
     def start(self, params: Params, key: Array) -> LoopState:
-        train, zero = self.trainer.start(params, key, self.feed.rows), jnp.zeros((), jnp.int32)
+        size, zero = size_of(self.feed.example().inputs), jnp.zeros((), jnp.int32)
+        train = self.trainer.start(params, key, self.feed.rows, size)
         unknown = jnp.full((), jnp.inf, jnp.float32)
         trend = Trend(unknown, unknown, (train.params, zero), (train.params, zero))
         state = LoopState(train, self.feed.memory, train.params, zero, zero, trend)

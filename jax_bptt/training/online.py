@@ -61,32 +61,34 @@ class OnlineInfo(NamedTuple):
 class OnlineTrainer(GradientTrainer):
     """A trainer whose `step` gives an `OnlineState` and an `OnlineInfo`. See `online_trainer`."""
 
-    def init(self, params: Params, key: Array | None = None, batch_size: int = 1) -> Any:
-        """The state at the start of `batch_size` streams, which share the weights."""
+    def init(
+        self, params: Params, key: Array | None = None, batch_size: int = 1, input_size: Size = None
+    ) -> Any:
+        """The state at the start of `batch_size` streams, which share the weights.
+
+        `input_size` is as in `Network.initial_state`.
+        """
         train = super().init(params, key)
-        state, S = self._first(widened(train.params), batch_size, None)
+        state, S = self._first(widened(train.params), batch_size, input_size)
         return strongly_typed(OnlineState(**train._asdict(), state=state, sensitivities=S))
 
-    def start(self, params: Params, key: Array, rows: int) -> Any:
-        return self.init(params, key, rows)
+    def start(self, params: Params, key: Array, rows: int, input_size: Size) -> Any:
+        return self.init(params, key, rows, input_size)
 
-    def step(self, train_state: Any, batch: Batch, state: State = None) -> tuple[Any, Any]:
+    def step(self, online_state: Any, batch: Batch, state: State = None) -> tuple[Any, Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Learn from the streams' next samples, one or many, in order.
 
         The streams go on from where they were, or else start afresh from `state`.
         """
-        return super().step(train_state, batch, train_state.state if state is None else state)
+        return super().step(online_state, batch, online_state.state if state is None else state)
 
     def _step(self, train_state: Any, batch: Batch, state: State) -> Any:
         return with_exact_weights(lambda exact: self._learn(exact, batch, state)[:2], train_state)
 
     def _update(self, train_state: Any, batch: Batch, state: State) -> Any:
         """One step of `fit`. Without a state, the rows are sequences of their own."""
-        new, each, norms = self._learn(train_state, batch, state)
-        counts = each.finite & (norms > 0)
-        loss, grad_norm = (
-            x.sum(where=counts) / counts.sum(dtype=x.dtype).clip(1) for x in (each.loss, norms)
-        )
+        new, each, (norms, counts) = self._learn(train_state, batch, state)
+        loss, grad_norm = (jnp.sum(x * counts) / counts.sum().clip(1) for x in (each.loss, norms))
         info = Info(loss, grad_norm, each.finite.all(), None if state is None else new.state)
         if len(new.sensitivities) != len(train_state.sensitivities):
             new = new._replace(state=train_state.state, sensitivities=train_state.sensitivities)
@@ -106,18 +108,17 @@ class OnlineTrainer(GradientTrainer):
 
     def _learn(
         self, old: OnlineState, batch: Batch, state: State
-    ) -> tuple[OnlineState, OnlineInfo, Array]:
-        """The third result is the norm of each sample's gradient."""
+    ) -> tuple[OnlineState, OnlineInfo, Any]:
+        """The third result has each sample's gradient norm, and how many of its rows count."""
         rows, steps = shape_of(batch.inputs)
         own, S = self._first(old.params, rows, shapes.size_of(batch.inputs))
         if state is not None:
             own, S = optax.tree.cast_like(state, own), jnp.zeros_like(S)
         if state is not None and rows == len(old.sensitivities):
             # The sensitivities hold for the rows that go on from the state that they belong to.
-            carried = optax.tree.cast_like(old.state, state)
-            goes_on = jax.vmap(lambda a, b: (to_vector(a) == to_vector(b)).all(), axis_size=rows)(
-                state, carried
-            )
+            both = state, optax.tree.cast_like(old.state, state)
+            given, carried = jax.vmap(lambda pair: [*map(to_vector, pair)], axis_size=rows)(both)
+            goes_on = (given == carried).all(1)
             own, S = jax.vmap(select)(goes_on, (old.state, old.sensitivities), (own, S))
         lengths = jnp.full(rows, steps, "int32") if batch.lengths is None else batch.lengths
 
@@ -134,8 +135,8 @@ class OnlineTrainer(GradientTrainer):
             return new._replace(state=state, sensitivities=S), info
 
         start = old._replace(state=own, sensitivities=S)
-        end, (info, norms) = lax.scan(sample, start, jnp.arange(steps, dtype=jnp.int32))
-        return end, info._replace(outputs=jnp.swapaxes(info.outputs, 0, 1)), norms
+        end, (info, more) = lax.scan(sample, start, jnp.arange(steps, dtype=jnp.int32))
+        return end, info._replace(outputs=jnp.swapaxes(info.outputs, 0, 1)), more
 
     def _one_sample(self, old: OnlineState, batch: Batch) -> tuple[OnlineState, Any]:
         def read(output: Array, *given: Any) -> Any:
@@ -163,7 +164,7 @@ class OnlineTrainer(GradientTrainer):
         new = old._replace(
             params=params, opt_state=opt_state, key=key, state=system.state(x), sensitivities=S
         )
-        return new, (OnlineInfo(y[:, 2:], loss, finite), norm)
+        return new, (OnlineInfo(y[:, 2:], loss, finite), (norm, count))
 
 
 def online_trainer(

@@ -9,8 +9,9 @@ import optax
 from jax import Array
 
 from jax_bptt.engine.method import Method
-from jax_bptt.engine.precision import cast_floats, float_dtype, widened
+from jax_bptt.engine.precision import float_dtype, widened
 from jax_bptt.layers.contexts import Params, State
+from jax_bptt.layers.protocol import Size
 from jax_bptt.losses import squared_error
 from jax_bptt.methods.bptt import BPTT
 from jax_bptt.network.batch import Batch
@@ -85,8 +86,8 @@ class Trainer(abc.ABC):
         meaning = self.objective.meaning(train_state.params, batch)
         return self._compiled(None, meaning, train_state, batch, state)
 
-    def start(self, params: Params, key: Array, rows: int) -> TrainState:
-        """`init`, for `fit`, whose batches have so many rows."""
+    def start(self, params: Params, key: Array, rows: int, input_size: Size) -> TrainState:
+        """`init`, for `fit`, whose batches have so many rows and features."""
         return self.init(params, key)
 
     def update(
@@ -94,7 +95,8 @@ class Trainer(abc.ABC):
     ) -> tuple[TrainState, Info]:
         """`step` as a pure function, for a batch that has been checked."""
         new, info = with_exact_weights(lambda exact: self._update(exact, batch, state), train_state)
-        return new, info._replace(state=cast_floats(info.state, float_dtype(new.params)))
+        last = info.state and self.objective.model.rounded(info.state, float_dtype(new.params))
+        return new, info._replace(state=last)
 
     def needs_gradient(self, params: Params) -> bool:
         """Whether it is only for want of a gradient that it would learn nothing."""

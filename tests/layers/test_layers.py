@@ -152,7 +152,7 @@ def test_pad_and_windows_take_dicts():
         ({"shop": [[0, 1]]}, r"has only \['shop'\]"),
         ({"shop": [[0, 5]], "price": np.ones((1, 2, 3))}, r"inputs\['shop'\]\[0, 1, 0\] is 5"),
         ({"shop": [[0, 1]], "price": np.ones((1, 3, 3))}, "same batch and time"),
-        ({"shop": [[0, 1]], "price": np.ones((1, 2, 4))}, "These params are for inputs with"),
+        ({"shop": [[0, 1]], "price": np.ones((1, 2, 4))}, r"should be \(1, 6\), but is \(1, 5\)"),
     ],
 )
 def test_bad_dicts_of_inputs(inputs, message):
@@ -167,6 +167,55 @@ def test_weights_for_joined_inputs_are_saved_without_their_sizes(sizes, tmp_path
     params = random_params(model, sizes, dtype=np.float32)
     jb.save(tmp_path / "model.npz", model, params)
     assert_equal(jb.load(tmp_path / "model.npz")[1], params)
+
+
+def test_a_state_whose_size_the_weights_do_not_tell():
+    pooled = Network(Concat(*(Network(Select(name), jb.Mean()) for name in "ab")), Dense(1))
+    params = random_params(pooled, {"a": 3, "b": 2})
+    with pytest.raises(ValueError, match="Give input_size"):
+        pooled.initial_state(params, 1)
+    assert pooled.initial_state(params, 1, {"a": 3, "b": 2})[0][1][0][0].shape == (1, 2)
+    assert "Outputs" not in pooled.summary(params)
+
+
+def test_a_mean_goes_on_counting_with_16_bit_weights():
+    model = Network(Dense(1, bias=False), jb.Mean())
+    params, state = ({"W": jnp.ones((1, 1), "bfloat16")}, {}), None
+    for k in range(400):
+        mean, state = model.apply(params, np.full((1, 1, 1), k >= 300), state)
+    assert mean.dtype == "bfloat16" and mean[0, 0] == 0.25
+
+
+def test_last_does_not_change_what_a_layer_of_ones_own_is_given(x64):
+    class Centred(jb.Layer):
+        is_causal = False
+
+        def init(self, key, input_size):
+            return Bidirectional(jb.Elman(1)).init(key, input_size)
+
+        def advance(self, params, state, inputs, context):
+            outputs = context.call(Bidirectional(jb.Elman(1)), params, None, inputs)[0]
+            return outputs - outputs.mean(1, keepdims=True), None
+
+    (params,), inputs = random_params(Network(Centred()), 1), normal(0, 1, 4, 1)
+    last = Network(Centred(), Last()).apply((params, {}), inputs)[0]
+    assert_close(last, Network(Centred()).apply((params,), inputs)[0][:, -1])
+
+
+def test_dropout_keeps_the_marks_for_feedback():
+    model, inputs = Network(jb.Dropout(0.5), jb.Feedback(Dense(1))), np.full((1, 20, 1), np.nan)
+    params = random_params(model, 1)
+    assert_near(model.apply(params, inputs, key=KEY), model.apply(params, inputs))
+
+
+def test_entries_that_nothing_selects_are_no_part_of_a_run(tmp_path):
+    def fit(steps, note):
+        inputs = {"shop": [[0, 1]], "price": np.ones((1, 2, 3)), "note": [note]}
+        return jb.fit(
+            NAMED, jb.Batch(inputs, np.ones((1, 2, 1))), optax.sgd(0.1), steps, directory=tmp_path
+        )
+
+    assert fit(2, "first").history.loss[1] == fit(4, "second").history.loss[1]
 
 
 def test_the_summary_counts_every_weight_once():

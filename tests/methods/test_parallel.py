@@ -16,7 +16,7 @@ from helpers import (
     temporary_bytes,
     zeros_batch,
 )
-from reference import reference_value_and_grad
+from reference import CausalConv, reference_value_and_grad
 
 import jax_bptt as jb
 from jax_bptt.engine import parallel
@@ -106,6 +106,7 @@ def rotating(x, drive):
     ("layers", "newtons"),
     [
         ([jb.LRU(2), jb.Residual(jb.LayerNorm(), jb.MinGRU(2)), jb.Mean()], 0),
+        ([CausalConv(2, 1), jb.MinGRU(1)], 0),
         (stepping(rotating), 0),
         (stepping(lambda x, drive: jnp.where(drive > 0, x / (2 + drive), -x) + drive), 0),
         (stepping(lambda x, drive: 0.3 * x * x + drive / 2), 1),

@@ -67,6 +67,15 @@ def test_online_learning_is_the_same_however_the_stream_is_cut_and_survives_nan(
     assert info.finite.tolist() == [True, True, False, True, True, True]
 
 
+def test_the_loss_of_an_online_step_in_fit_is_the_usual_mean():
+    def hinge(output, target):
+        return jax.nn.relu(target - output)
+
+    params, batch = random_params(MODEL, 2), random_batch(MODEL, 2, 9, 2, lengths=[8, 3])
+    run = jb.fit(MODEL, batch, jb.online_trainer(MODEL, optax.sgd(0.0), hinge), 1, params=params)
+    assert_close(run.history.loss[0], jb.evaluate(MODEL, params, batch, hinge), 1e-6)
+
+
 @pytest.mark.parametrize("stream", [None, 3])
 def test_fit_takes_the_online_trainer(x64, stream):
     """Two passes. Each starts the rows afresh, and a stream carries them on within it."""

@@ -49,6 +49,14 @@ def test_samples_are_independent_and_follow_the_softmax(temperature):
     assert_close([np.mean(x[1:] == x[:-1]) for x in (tokens, tokens.T)], [p @ p] * 2, 0.01)
 
 
+@pytest.mark.parametrize("key", [None, KEY])
+def test_logits_of_nan_choose_no_token(key):
+    with pytest.raises(FloatingPointError, match="NaN"):
+        jb.generate(
+            jb.Network(jb.Embed(2, 2)), ({"table": np.full((2, 2), np.nan)},), [[0]], 3, key
+        )
+
+
 @pytest.mark.parametrize(
     ("layers", "options", "message"),
     [

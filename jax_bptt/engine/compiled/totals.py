@@ -66,7 +66,7 @@ def totals(
         gradients = {i: [jnp.zeros_like(known[v]) for v in by] for i in floats}
         return blocks.fold(block, ([*map(zeros, wanted)], gradients))
 
-    def jvp(operands: Arrays, tangents: Any) -> tuple[Arrays, Arrays]:
+    def jvp(operands: Arrays, tangents: Any) -> tuple[Arrays, Any]:
         moving = {v: t for v, t in zip(read, tangents) if not isinstance(t, SymbolicZero)}
         sums, gradients = with_gradients([*moving], *operands)
         changes = {
