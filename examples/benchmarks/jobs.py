@@ -63,6 +63,7 @@ PREDICTION = {
     "One step with a state": sizes((1, 1, 16, 128, 3), (1, 1, 4, 24, 1), (3, 1, 40, 320, 6)),
 }
 GENERATION = sizes((1, 200, 64, 256, 65), (8, 120, 24, 100, 97), (4, 50, 128, 128, 5000), **TEXT)
+WIDE = Job(32, 1000, 128, 128, 50_000, **TEXT)
 BRIEF = {"rows": 2, "steps": 3, "features": 4, "units": 4, "outputs": 3}
 
 
@@ -143,6 +144,18 @@ def generation(job):
     }
 
 
+def wide_vocabulary(job):
+    """The peers would hold several copies of all the logits, so this has none."""
+    (model, params), batch = ours(TorchModel(job)), random_batch(job)
+    trainer = jb.trainer(model, optax.adam(1e-3), jb.losses.cross_entropy)
+    step = timing.Compiled(trainer.step, trainer.init(params), batch)
+    ms, logits = timing.milliseconds({"step": step}, 1), 4 * batch.inputs.size * job.outputs
+    print(
+        f"\n{job}: {ms['step'] / 1e3:.1f} s a step, with {step.temporary_bytes / 2**20:.0f} MiB "
+        f"of temporaries. The logits would take {logits / 2**20:.0f} MiB."
+    )
+
+
 def measure(prepare, jobs, args):
     """Print a row for each size of each job, and return the speeds over each peer."""
     speeds = {"torch": [], "flax": []}
@@ -176,6 +189,8 @@ def main():
     for name, values in speeds.items():
         if values:
             print(f"\n{name}: geometric mean {geometric_mean(values):.2f}, worst {min(values):.2f}")
+    if not args.only:
+        wide_vocabulary(WIDE._replace(**BRIEF) if args.brief else WIDE)
 
 
 if __name__ == "__main__":

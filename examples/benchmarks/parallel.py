@@ -15,8 +15,8 @@ import jax_bptt as jb
 from jax_bptt.engine.parallel import newton
 
 
-def measure(steps, units):
-    cell = jb.GRU(units)
+def measure(kind, steps, units):
+    cell = getattr(jb, kind)(units)
     model, data = jb.Network(cell), jb.Batch(normal(1, 1, steps, 4), normal(2, 1, steps, units))
     params = model.init(jax.random.key(0), 4)
 
@@ -27,9 +27,11 @@ def measure(steps, units):
     def gradient(method):
         return Compiled(lambda p, b: jb.value_and_grad(model, p, b, method=method), params, data)
 
-    converged, iterations = jax.jit(iterate)(params[0], data.inputs[0])
+    converged, iterations = True, "none"
+    if kind == "GRU":
+        converged, iterations = jax.jit(iterate)(params[0], data.inputs[0])
     runs = {"BPTT": gradient(jb.BPTT()), "Parallel": gradient(jb.Parallel())}
-    timing.require_agreement("Parallel", *(run()[1][0]["W"] for run in runs.values()))
+    timing.require_agreement("Parallel", *(jax.tree.leaves(run()[1])[0] for run in runs.values()))
     ms = timing.milliseconds(runs, rounds=1)
     return iterations if converged else "fell back", round(ms["BPTT"]), round(ms["Parallel"])
 
@@ -39,8 +41,14 @@ def main():
     parser.add_argument("--brief", action="store_true", help="one tiny shape")
     brief = parser.parse_args().brief
     print(timing.hardware(), "\n")
-    print_row("Steps", "Units", "Newton iterations", "BPTT, ms", "Parallel, ms", header=True)
-    for shape in [(8, 2)] if brief else itertools.product([10_000, 100_000], [4, 8, 16, 32]):
+    print_row(
+        "Cell", "Steps", "Units", "Newton iterations", "BPTT, ms", "Parallel, ms", header=True
+    )
+    for shape in (
+        [("GRU", 8, 2)]
+        if brief
+        else itertools.product(["GRU", "LRU", "MinGRU"], [10_000, 100_000], [4, 32])
+    ):
         print_row(*shape, *measure(*shape))
 
 

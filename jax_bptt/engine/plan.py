@@ -187,7 +187,8 @@ def is_wide(weights: tuple[int, ...]) -> bool:
 
 def steps_to_sum(steps: int, widest_bytes: int, weight_bytes: int) -> int:
     """The steps in a block of a loss. Each block adds to the gradient of all its weights."""
-    fitting = max(_SUMMED_BYTES, 1.25 * weight_bytes) / (widest_bytes + 1)
+    room = max(_SUMMED_BYTES, weight_bytes / 2, min(1.25 * weight_bytes, _CPU.cheap_bytes * 2 / 3))
+    fitting = room / (widest_bytes + 1)
     return steps if steps <= 1.5 * fitting else even_block(steps, max(fitting, 1))
 
 

@@ -174,6 +174,6 @@ def test_saving_and_loading(name, tmp_path):
 @cases(quick=[])
 def test_fit_learns_and_its_checkpoint_loads(name, tmp_path):
     model, _, batch = awkward(name)
-    run = jb.fit(model, batch, optax.adam(0.02), 30, None, None, 2, batch, tmp_path)
+    run = jb.fit(model, batch, optax.sgd(0.02, 0.5), 30, None, None, 2, batch, tmp_path)
     assert run.history.validation_loss[-1] < run.history.validation_loss[0]
     assert_equal(jb.load(tmp_path / "checkpoint.npz", CUSTOM)[1], run.params)

@@ -49,7 +49,8 @@ class Team:
             patience = (turn > 0).where(self._patience.load(), 0)
             won = self._claim_or_wait(claimed, claimed + LINE, phase, patience)
             # An owner that was absent is not waited for again, until it has done its part.
-            self._patience.store((won & (turn > 0)).where(0, _PATIENCE))
+            with b.when(turn > 0):
+                self._patience.store(won.where(0, _PATIENCE))
             with b.when(won):
                 yield part
                 done = (claimed + LINE).raw
