@@ -78,7 +78,7 @@ def fixed_points(
     params, inputs, starts = jax.device_get((params, inputs, starts))
     with in_float64():
         params, random = cast_floats(params, jnp.float64), np.random.default_rng(0)
-        given = model, meaning_of_model(model, params, size), params
+        given = model, meaning_of_model(model, params, one_step), params
         like = jax.tree.map(lambda x: x[0], model.initial_state(params, 1, size))
         if starts is None:
             sizes = np.geomspace(0.1, 3, count)[:, None]
@@ -149,7 +149,7 @@ def lyapunov_spectrum(
                 f"{size}, but got warmup={warmup} and count={count}."
             )
         frame = np.linalg.qr(np.random.default_rng(0).normal(size=(size, count)))[0]
-        meaning = meaning_of_model(model, params, features)
+        meaning = meaning_of_model(model, params, inputs)
         sums = np.asarray(_growth(model, meaning, params, start, inputs, frame, warmup))
     if np.isnan(sums).any():
         raise FloatingPointError("The trajectory runs into NaN or infinity, so it has no spectrum.")

@@ -186,8 +186,14 @@ def is_wide(weights: tuple[int, ...]) -> bool:
 
 
 def steps_to_sum(steps: int, widest_bytes: int, weight_bytes: int) -> int:
-    """The steps in a block of a loss. Each block adds to the gradient of all its weights."""
-    room = max(_SUMMED_BYTES, weight_bytes / 2, min(1.25 * weight_bytes, _CPU.cheap_bytes * 2 / 3))
+    """The steps in a block of a loss.
+
+    Each block adds to the gradient of all the weights, and each byte of a block is a fresh page
+    once. The geometric mean of the weights and of all results keeps the two costs alike.
+    Past `cheap_bytes`, XLA's products take fresh pages in every block.
+    """
+    balanced = 0.6 * math.sqrt(steps * widest_bytes * weight_bytes)
+    room = max(_SUMMED_BYTES, min(balanced, max(_CPU.cheap_bytes, weight_bytes)))
     fitting = room / (widest_bytes + 1)
     return steps if steps <= 1.5 * fitting else even_block(steps, max(fitting, 1))
 

@@ -1,7 +1,6 @@
 """Layers that hold other layers, and the one that applies them in order."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import jax
@@ -58,10 +57,9 @@ class Container(Layer):
         """The outputs of layer i, and its entries of the next state."""
         layer = self.layers[i]
         entry = self.states_before(i) if layer.has_state else None
-        kind = () if layer.is_causal else (context.output_kind,)
-        outputs, new = context.part(i, entry).call(
-            layer, params[i], pick(state, entry), inputs, *kind
-        )
+        given = layer, params[i], pick(state, entry), inputs
+        kind = () if self.is_causal else (context.output_kind,)
+        outputs, new = context.part(i, entry).call(*given, *kind)
         return outputs, (new,) * layer.has_state
 
     def __hash__(self) -> int:
@@ -136,24 +134,18 @@ class Chain(Container):
         self, params: Params, state: State, inputs: Any, context: Sequences
     ) -> tuple[Any, State]:
         """Causal layers that follow one another share a loop over time."""
-        new, kinds = (), self.kinds(context.output_kind)
-        for is_causal, group in itertools.groupby(
-            range(self.timed), lambda i: self.layers[i].is_causal
-        ):
-            positions = list(group)
-            if is_causal:
-                span = slice(positions[0], positions[-1] + 1)
-                entries = slice(len(new), self.states_before(span.stop))
-                inputs, own = context.part(span.start, entries).call(
-                    Chain(*self.layers[span]), params[span], pick(state, entries), inputs
-                )
-                new += own
+        new, kinds, first = (), self.kinds(context.output_kind), 0
+        for stop in range(1, self.timed + 1):
+            if stop < self.timed and all(x.is_causal for x in self.layers[first : stop + 1]):
                 continue
-            for i in positions:
-                inputs, own = self._call(
-                    i, params, state, inputs, context._replace(output_kind=kinds[i + 1])
-                )
-                new += own
+            if self.layers[first].is_causal:
+                entries = slice(len(new), self.states_before(stop))
+                group = Chain(*self.layers[first:stop]), params[first:stop], pick(state, entries)
+                inputs, own = context.part(first, entries).call(*group, inputs, kinds[stop])
+            else:
+                wanted = context._replace(output_kind=kinds[stop])
+                inputs, own = self._call(first, params, state, inputs, wanted)
+            new, first = new + own, stop
         return inputs, new
 
     def finish(self, params: Params, outputs: Any, context: Step) -> Any:
@@ -183,6 +175,7 @@ def require_layer(owner: Layer, layer: Any) -> None:
 
 
 def _size_after(parts: list[Part], input_size: Size) -> Size:
-    return (
-        parts[-1].layer.output_size(parts[-1].params, parts[-1].input_size) if parts else input_size
-    )
+    if not parts:
+        return input_size
+    layer, params, size = parts[-1]
+    return layer.output_size(params, size)

@@ -112,25 +112,21 @@ class Sequences(NamedTuple):
         output_kind: Any = "features",
     ) -> tuple[Any, State]:
         """Any layer's outputs and last state. With `None` it starts from its initial state."""
+        own = self._replace(output_kind=output_kind)
         if not layer.is_causal:
-            own = self._replace(output_kind=output_kind)
             return _pair(layer, layer.advance(params, state, inputs, own))
 
         def each_step(params: Params, outputs: Any, state: State, live: Any, _: None) -> Any:
             return outputs, state if self.all_states else None
 
-        last, (outputs, states), _ = self.method.run(
-            self.system(layer, params, state, inputs, each_step)
-        )
+        system = own.system(layer, params, state, inputs, each_step)
+        last, (outputs, states), _ = self.method.run(system)
         return outputs, states if self.all_states else last
 
     def part(self, number: int, entry: Entry = None) -> Self:
         """The context for one of several inner layers, which has this entry of the state."""
-        keys = (
-            None
-            if self.keys is None
-            else jax.vmap(jax.random.fold_in, (0, None))(self.keys, number)
-        )
+        fold = jax.vmap(lambda key: jax.random.fold_in(key, number))
+        keys = None if self.keys is None else fold(self.keys)
         return self._replace(keys=keys, perturbation=pick(self.perturbation, entry))
 
     def system(
@@ -164,12 +160,9 @@ class Sequences(NamedTuple):
         """
         dtype, every, steps = self.dtype, self.method.cut_every, shape_of(inputs)[1]
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), inputs)
-        is_padded = self.lengths is not None and steps > 0
-        fillers = (
-            jax.vmap(_filler)(jax.tree.map(lambda x: x[:, 0], inputs), self.lengths)
-            if is_padded
-            else None
-        )
+        fillers = None
+        if self.lengths is not None and steps > 0:
+            fillers = jax.vmap(_filler)(jax.tree.map(lambda x: x[:, 0], inputs), self.lengths)
 
         def initial(params: Params) -> State:
             return cast_floats(layer.init_state(params, jax.tree.map(len, types)), dtype)
@@ -198,7 +191,8 @@ class Sequences(NamedTuple):
             key = None if key is None else jax.random.fold_in(key, k)
             context = Step(dtype, key, truncates, perturbation)
             outputs, state = context.call(layer, params, state, inputs)
-            outputs, state = as_real(outputs, dtype), context.perturbed(cast_floats(state, dtype))
+            outputs = as_real(outputs, dtype) if isinstance(self.output_kind, str) else outputs
+            state = context.perturbed(cast_floats(state, dtype))
 
             held = None if carry.held is None else where(live, state, carry.held)
             last = None if carry.last is None else where(live, outputs, carry.last)

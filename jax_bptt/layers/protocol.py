@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax_bptt.engine.method import Method
 from jax_bptt.engine.precision import cast_floats, widened, working_dtype
 from jax_bptt.engine.system import System
-from jax_bptt.layers.contexts import Params, Sequences, State, Step
+from jax_bptt.layers.contexts import Params, Sequences, State, Step, shape_of
 
 Size = Any
 """The number of features, or a dict of such numbers."""
@@ -91,7 +91,7 @@ class Layer(abc.ABC):
 
     def output_size(self, params: Params, input_size: Size) -> Size:
         """The number of output features. By default it is found by tracing `advance`."""
-        inputs = input_types(self.input_kind("features"), input_size, working_dtype(params))
+        inputs = input_types(self, input_size, working_dtype(params))
         outputs = jax.eval_shape(lambda *x: trial(self, *x), params, inputs)[0]
         if len(shape := getattr(outputs, "shape", ())) != 1:
             raise ValueError(f"{self} must output a vector, but its output has shape {shape}.")
@@ -142,40 +142,56 @@ def takes_tokens(kind: Kind) -> bool:
     return isinstance(kind, int)
 
 
-def input_types(kind: Kind, size: Size, dtype: Any) -> Any:
-    """The shapes and dtypes of one step's inputs."""
+def input_types(
+    layer: Layer,
+    size: Size,
+    dtype: Any,
+    output_kind: Kind = "features",
+    shape: tuple[int, int] = (1, 64),
+) -> Any:
+    """Those that `advance` is given. `shape` is (batch, time), for a layer that is not causal."""
 
     def of(name: str, kind: Kind, size: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((size,), "int32" if takes_tokens(kind) else dtype)
+        own = (size,) if layer.is_causal else (*shape, size)
+        return jax.ShapeDtypeStruct(own, "int32" if takes_tokens(kind) else dtype)
 
-    return each_input(of, kind, size, "input_size")
+    return each_input(of, layer.input_kind(output_kind), size, "input_size")
 
 
-def trial(layer: Layer, params: Params, inputs: Any, key: Array | None = None) -> Any:
-    """All that a layer computes from one step's inputs, for tracing. Its outputs come first."""
-    params, dtype = widened(params), working_dtype(params)
-    first = cast_floats(layer.init_state(params, jax.tree.map(len, inputs)), dtype)
+def trial(layer: Layer, params: Params, inputs: Any, is_training: bool = False) -> Any:
+    """One step's outputs, the next state and the first, to be traced and not run.
+
+    `is_training` adds a key, lengths and resets.
+    """
+    params, dtype, key = widened(params), working_dtype(params), None
+    if is_training:
+        key = jax.random.key(0)
+    first = cast_floats(
+        layer.init_state(params, jax.tree.map(lambda x: x.shape[-1], inputs)), dtype
+    )
     if layer.is_causal:
         any_state = lax.optimization_barrier(first)
         outputs, state = Step(dtype, key).call(layer, params, any_state, inputs)
     else:
-        keys, inputs = jax.tree.map(
-            lambda x: x[None], (key, jax.tree.map(lambda x: x[None], inputs))
-        )
-        lengths, resets = lax.optimization_barrier((jnp.ones(1, "int32"), jnp.ones((1, 1), bool)))
-        context = Sequences(dtype, _OneStep(), lengths, resets, keys)
+        context, shape = Sequences(dtype, _Unchained()), shape_of(inputs)
+        if key is not None:
+            timing = lax.optimization_barrier((jnp.ones(shape[0], "int32"), jnp.ones(shape, bool)))
+            keys = jax.random.split(key, shape[0])
+            context = context._replace(lengths=timing[0], resets=timing[1], keys=keys)
         outputs, state = context.call(layer, params, None, inputs)
-        outputs = jax.tree.map(lambda y: y[0, 0], outputs)
+        outputs = jax.tree.map(lambda y: y.sum((0, 1), y.dtype), outputs)
     return layer.finish(params, outputs, Step(dtype, key)), state, first
 
 
-class _OneStep(Method):
-    """It spares a trial the engine."""
+class _Unchained(Method):
+    """Each step starts from the first state, which spares a trial the engine."""
 
     def scan(self, system: System, start: Any, total: bool) -> tuple[Any, Any]:
         def step(row: Any, carry: Any, series: Any) -> Any:
-            now = jax.tree.map(lambda x: x[0], series)
-            carry, results = system.step(system.params, row, carry, system.times[0], now)
-            return carry, jax.tree.map(lambda y: y[None], results)
+            def at(k: Array, now: Any) -> Any:
+                return system.step(system.params, row, carry, k, now)
 
-        return system.each_row(step, start, system.series)
+            return jax.vmap(at)(system.times, series)
+
+        carries, results = system.each_row(step, start, system.series)
+        return jax.tree.map(lambda x: x.sum(1).astype(x.dtype), carries), results

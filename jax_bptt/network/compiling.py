@@ -19,7 +19,7 @@ from jax_bptt import losses
 from jax_bptt.engine.fingerprint import Fingerprint, fingerprint
 from jax_bptt.engine.precision import working_dtype
 from jax_bptt.layers.chain import Chain
-from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.contexts import Params, shape_of
 from jax_bptt.layers.protocol import Layer, Size, input_types, trial
 from jax_bptt.network import shapes
 from jax_bptt.network.snapshots import cached_by_snapshot
@@ -108,17 +108,17 @@ def _fingerprint(thing: Any, use: Callable[..., Any], structure: Any, types: Any
     return fingerprint(functools.partial(use, thing), *arguments)
 
 
-def meaning_of_model(model: Chain, params: Params, input_size: Size) -> tuple[Any, ...]:
-    """What each layer computes now."""
+def meaning_of_model(model: Chain, params: Params, inputs: Any) -> tuple[Any, ...]:
+    """What each layer computes now, in a call with these checked inputs."""
     if is_all_built_in(model):
         return (model,)
 
     def of(layer: Layer, weights: Params, kind: Any, size: Size) -> Hashable | Own:
-        inputs = input_types(kind, size, working_dtype(params))
-        return layer if is_built_in(layer) else own(layer, _all_uses, weights, inputs)
+        types = input_types(layer, size, working_dtype(params), kind, shape_of(inputs))
+        return layer if is_built_in(layer) else own(layer, _all_uses, weights, types)
 
-    sizes = shapes.shapes_of(model, input_size).sizes
-    return tuple(map(of, model.layers, params, model.kinds("features"), sizes))
+    sizes = shapes.shapes_of(model, shapes.size_of(inputs)).sizes
+    return tuple(map(of, model.layers, params, model.kinds("features")[1:], sizes))
 
 
 @functools.lru_cache(maxsize=256)
@@ -127,7 +127,7 @@ def is_all_built_in(model: Chain) -> bool:
 
 
 def _all_uses(layer: Layer, weights: Params, inputs: Any) -> Any:
-    return trial(layer, weights, inputs), trial(layer, weights, inputs, jax.random.key(0))
+    return trial(layer, weights, inputs), trial(layer, weights, inputs, is_training=True)
 
 
 def _outline(thing: Any) -> Hashable:

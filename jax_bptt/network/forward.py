@@ -1,6 +1,6 @@
 """A network on a batch, as the `System` that every method works on.
 
-The layers from the last one that looks at the future on share one loop over time with the loss.
+The layers after the last one that looks at the future share one loop over time with the loss.
 So their outputs are never held, and a causal network is a single step function.
 """
 
@@ -64,11 +64,10 @@ def as_system(
     inputs, final, history = in_dtype(model, batch.inputs, dtype), (), ()
     if first:
         given = front, params[:first], state, _without_padding(inputs, batch.lengths)
-        inputs, final = context.call(*given, rest.input_kind("features"))
+        kind = rest.input_kind("features")
+        inputs, final = context.call(*given, kind)
         if watch:
-            inputs, history = context._replace(all_states=True).call(
-                *given, rest.input_kind("features")
-            )
+            inputs, history = context._replace(all_states=True).call(*given, kind)
 
     def whole(own: Params) -> Params:
         return *params[:first], *own, *params[first + len(own) :]

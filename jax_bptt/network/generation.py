@@ -75,7 +75,7 @@ def generate(
         raise ValueError("Each row of the prompt needs at least one step to go on from.")
     if is_concrete(temperature) and not temperature >= 0:
         raise ValueError(f"temperature must be zero or more, but got {temperature}.")
-    meaning = *meaning_of_model(model, params, size), int(steps)
+    meaning = *meaning_of_model(model, params, batch.inputs), int(steps)
     new = _generate((model, int(steps)), meaning, params, batch, state, key, temperature)
     if takes_tokens(kind) and is_concrete(new) and (np.asarray(new) < 0).any():
         raise FloatingPointError("The logits ran into NaN or infinity, so they choose no token.")
@@ -110,32 +110,23 @@ def _generate(
     dtype, is_tokens = float_dtype(wide), takes_tokens(shapes.kind_of(model))
 
     # The prompt runs up to its last step, which is then the first input of the loop.
-    before = (
-        jnp.full(rows, given - 1) if batch.lengths is None else batch.lengths.clip(1, given) - 1
-    )
-    last = jnp.take_along_axis(batch.inputs, before[:, None, None], 1)[:, 0]
-    earlier = Batch(batch.inputs[:, :-1], None, None if batch.lengths is None else before)
-    state = (
-        Method()
-        .run(as_system(model, wide, earlier, state, None, Method(), read=lambda *_: None))
-        .state
-    )
+    lengths = jnp.full(rows, given) if batch.lengths is None else batch.lengths.clip(1, given)
+    last = jnp.take_along_axis(batch.inputs, lengths[:, None, None] - 1, 1)[:, 0]
+    earlier = Batch(batch.inputs[:, :-1], None, None if batch.lengths is None else lengths - 1)
+    prompt = as_system(model, wide, earlier, state, None, Method(), read=lambda *_: None)
+    start = Method().run(prompt).state, last.astype("int32" if is_tokens else dtype)
 
     def one_row(state: State, inputs: Array, draw: Any) -> tuple[State, Array]:
         outputs, state = Step(dtype).call(model, wide, state, inputs)
-        outputs = as_real(outputs, dtype)
-        return cast_floats(state, dtype), _token(outputs, draw, temperature)[
-            None
-        ] if is_tokens else outputs
+        outputs, state = as_real(outputs, dtype), cast_floats(state, dtype)
+        return state, _token(outputs, draw, temperature)[None] if is_tokens else outputs
 
     def step(carry: tuple[State, Array], draws: Any) -> tuple[Any, Array]:
         state, inputs = jax.vmap(one_row)(*carry, draws)
         return (state, inputs), inputs
 
     draws = None if key is None or not is_tokens else jax.random.uniform(key, (steps, rows), dtype)
-    new = scan(step, (state, last.astype("int32" if is_tokens else dtype)), draws, steps)[
-        1
-    ].swapaxes(0, 1)
+    new = scan(step, start, draws, steps)[1].swapaxes(0, 1)
     return new[..., 0] if is_tokens else new.astype(float_dtype(params))
 
 
@@ -144,9 +135,10 @@ def _token(logits: Array, draw: Array | None, temperature: Any) -> Array:
 
     Logits that are not numbers give -1, which is no token.
     """
-    top, token = logits.max(), jnp.argmax(logits)
-    if draw is not None:
-        scale = jnp.maximum(jnp.asarray(temperature, logits.dtype), 1e-30)
-        sums = jnp.cumsum(jnp.exp((logits - top) / scale))
-        token = jnp.argmax(sums > draw * sums[-1])
-    return jnp.where(jnp.isfinite(top) & ~jnp.isnan(logits).any(), token, -1).astype("int32")
+    if draw is None:
+        token = jnp.argmax(logits)
+        return jnp.where(jnp.isfinite(logits[token]), token, -1).astype("int32")
+    scale = jnp.maximum(jnp.asarray(temperature, logits.dtype), 1e-30)
+    sums = jnp.cumsum(jnp.exp((logits - logits.max()) / scale))
+    token = jnp.argmax(sums > draw * sums[-1])
+    return jnp.where(jnp.isfinite(sums[-1]), token, -1).astype("int32")

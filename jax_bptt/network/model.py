@@ -39,12 +39,12 @@ class Network(Chain):
     """
 
     def __init_subclass__(cls) -> None:
-        for name in ("apply", "states", "initial_state"):
+        for name in ("apply", "states", "initial_state", "advance", "finish", "init_state"):
             if getattr(cls, name) is not getattr(Network, name):
                 raise TypeError(
                     f"{cls.__name__} overrides Network.{name}, but training, saving and the "
                     "analyses work on the layers and would ignore it. Put the change into a "
-                    "cell, an activation or the loss, or into a function that calls the network."
+                    "layer, an activation or the loss, or into a function that calls the network."
                 )
 
     def init(self, key: Array, input_size: Size, dtype: Any = None) -> Params:
@@ -142,7 +142,7 @@ class Network(Chain):
         batch = checked_values(self, batch)
         if not is_all_built_in(self):  # The user's own functions are about to see the weights.
             checked_shapes(self, params, batch.inputs, None)
-        meaning = *meaning_of_model(self, params, shapes.size_of(batch.inputs)), method, all_states
+        meaning = *meaning_of_model(self, params, batch.inputs), method, all_states
         return _run((self, method, all_states), meaning, params, batch, state, key)
 
 
@@ -157,7 +157,7 @@ def _init(
     """The trial makes layers whose sizes do not fit together say so now."""
     size = structure.unflatten(leaves)
     params = cast_floats(Chain.init(model, key, size), dtype or float)
-    inputs = input_types(shapes.kind_of(model), size, working_dtype(params))
+    inputs = input_types(model, size, working_dtype(params))
     jax.eval_shape(lambda *given: trial(model, *given), params, inputs)
     return params
 

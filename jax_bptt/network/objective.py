@@ -91,7 +91,13 @@ class Objective:
             penalty = own(
                 self.penalty, _of_one_row, params, shapes.shapes_of(self.model, size).state
             )
-        return loss, penalty, *meaning_of_model(self.model, params, size), self.method, self.mesh
+        return (
+            loss,
+            penalty,
+            *meaning_of_model(self.model, params, batch.inputs),
+            self.method,
+            self.mesh,
+        )
 
     def evaluate(
         self,

@@ -16,7 +16,7 @@ from jax_bptt.network import batch as checks
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.model import Network
 from jax_bptt.network.scoring import counted
-from jax_bptt.network.shapes import kind_of, size_of
+from jax_bptt.network.shapes import size_of
 from jax_bptt.training.optimizers import all_finite
 
 
@@ -44,7 +44,7 @@ def require_finite(model: Network, params: Params, batch: Batch, name: str) -> N
 def _nan_test(model: Network, structure: Any, *sizes: int) -> Callable[[int, int], bool]:
     """Whether a NaN in a feature of an input does no harm, as where `Feedback` replaces it."""
     size = structure.unflatten(sizes)
-    types = jax.tree.leaves(input_types(kind_of(model), size, jnp.result_type(float)))
+    types = jax.tree.leaves(input_types(model, size, jnp.result_type(float)))
 
     @jax.jit
     def is_sound(inputs: Any) -> Any:
@@ -57,7 +57,7 @@ def _nan_test(model: Network, structure: Any, *sizes: int) -> Callable[[int, int
     @functools.cache
     def is_harmless(leaf: int, feature: int) -> bool:
         inputs = [np.full(x.shape, is_inexact(x), x.dtype) for x in types]
-        inputs[leaf][feature] = np.nan
+        inputs[leaf][..., feature] = np.nan
         return bool(is_sound(structure.unflatten(inputs)))
 
     return is_harmless

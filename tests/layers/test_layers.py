@@ -130,6 +130,27 @@ def test_nests_of_own_layers_that_trace_alike_are_told_apart():
     assert Network(Network(Swish(), Last())).apply(params, inputs)[0].shape == (1, 2)
 
 
+def test_layers_that_differ_only_over_several_steps_are_told_apart():
+    @dataclasses.dataclass(frozen=True)
+    class Rolled(jb.Layer):
+        shift: int
+        is_causal = False
+
+        def advance(self, params, state, inputs, context):
+            return jnp.roll(inputs, self.shift, 1), None
+
+    inputs = np.arange(100.0).reshape(1, 100, 1)
+    for shift in (1, 2, 65):
+        assert_equal(Network(Rolled(shift)).apply(({},), inputs)[0], np.roll(inputs, shift, 1))
+
+
+def test_tokens_stay_tokens_on_their_way_into_a_bidirectional_embedding():
+    both, tokens = Bidirectional(Network(Embed(5, 2), jb.Elman(2))), np.array([[4, 0, 2]])
+    params = random_params(Network(both), 1)
+    found = Network(Select("words"), both).apply(({}, *params), {"words": tokens})[0]
+    assert_near(found, Network(both).apply(params, tokens)[0])
+
+
 NAMED = Network(Concat(Network(Select("shop"), Embed(5, 2)), Select("price")), Dense(1))
 SIZES = {"shop": 1, "price": 3}
 

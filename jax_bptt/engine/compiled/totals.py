@@ -29,9 +29,8 @@ def totals(
     varying = graph.reached(stacked)
     computed = [v for eqn in graph.needs(wanted, given) for v in eqn.outvars if v in varying]
     widest = max([0, *(size_in_bytes([v]) for v in computed)])
-    blocks = Blocks(
-        steps, plan.steps_to_sum(steps, widest, size_in_bytes(v for v in read if v in fixed))
-    )
+    weights = size_in_bytes(v for v in read if v in fixed)
+    blocks = Blocks(steps, plan.steps_to_sum(steps, widest, weights))
 
     def of_block(count: int, values: Values) -> Arrays:
         w, u = ({v: x for v, x in values.items() if (v in fixed) == side} for side in (True, False))
@@ -50,17 +49,14 @@ def totals(
             def added(v: Var, so_far: Array, share: Array) -> Array:
                 return so_far + share if v in fixed else Series(so_far, first).with_block(share)
 
-            sums, pull_back = jax.vjp(
-                lambda *x: of_block(count, now | dict(zip(by, x))), *map(now.get, by)
-            )
-            return [*map(jnp.add, carry[0], sums)], {
-                i: [
-                    *map(
-                        added, by, so_far, pull_back([_seed(y, i == j) for j, y in enumerate(sums)])
-                    )
-                ]
-                for i, so_far in carry[1].items()
-            }
+            def of_these(*values: Array) -> Arrays:
+                return of_block(count, now | dict(zip(by, values)))
+
+            (sums, pull_back), gradients = jax.vjp(of_these, *map(now.get, by)), {}
+            for i, so_far in carry[1].items():
+                shares = pull_back([_seed(y, i == j) for j, y in enumerate(sums)])
+                gradients[i] = [*map(added, by, so_far, shares)]
+            return [*map(jnp.add, carry[0], sums)], gradients
 
         floats = [i for i, v in enumerate(wanted) if is_continuous(v) and by]
         gradients = {i: [jnp.zeros_like(known[v]) for v in by] for i in floats}
@@ -69,13 +65,11 @@ def totals(
     def jvp(operands: Arrays, tangents: Any) -> tuple[Arrays, Any]:
         moving = {v: t for v, t in zip(read, tangents) if not isinstance(t, SymbolicZero)}
         sums, gradients = with_gradients([*moving], *operands)
-        changes = {
-            i: sum(
-                (g * t).real.sum().astype(sums[i].dtype) for g, t in zip(gradient, moving.values())
-            )
-            for i, gradient in gradients.items()
-        }
-        return sums, [changes.get(i, _seed(y, False)) for i, y in enumerate(sums)]
+        changes = [_seed(y, False) for y in sums]
+        for i, gradient in gradients.items():
+            terms = ((g * t).real.sum() for g, t in zip(gradient, moving.values()))
+            changes[i] = sum(term.astype(sums[i].dtype) for term in terms)
+        return sums, changes
 
     summed = jax.custom_jvp(lambda *operands: with_gradients([], *operands)[0])
     summed.defjvp(jvp, symbolic_zeros=True)
