@@ -67,8 +67,9 @@ class Attention(_Pooling):
 
     Examples:
         >>> params = ({"query": jnp.log(jnp.array([3.0]))},)
-        >>> print(jb.Network(jb.Attention()).apply(params, [[[0.0], [1.0]]])[0].round(3))
-        [[0.75]]
+        >>> mean = jb.Network(jb.Attention()).apply(params, [[[0.0], [1.0]]])[0]
+        >>> round(mean.item(), 3)
+        0.75
     """
 
     def init(self, key: Array, input_size: int) -> Params:
