@@ -28,11 +28,12 @@ class Shapes(NamedTuple):
 
 def shapes_of(model: Chain, input_size: Size) -> Shapes:
     leaves, structure = jax.tree.flatten(input_size)
-    return _shapes(model, structure, *leaves)
+    return _shapes(model, jax.enable_x64.value, structure, *leaves)
 
 
 @functools.lru_cache(maxsize=256)
-def _shapes(model: Chain, structure: Any, *leaves: int) -> Shapes:
+def _shapes(model: Chain, is_wide: bool, structure: Any, *leaves: int) -> Shapes:
+    """`is_wide` is only for the cache, as the dtypes depend on whether float64 is on."""
     size, sizes = structure.unflatten(leaves), []
 
     def arrays(key: Array) -> tuple[Params, State]:
