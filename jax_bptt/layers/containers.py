@@ -28,8 +28,7 @@ class Residual(Chain):
             raise ValueError(f"{self} adds step to step, so its layers must keep the time axis.")
 
     def input_kind(self, output_kind: Kind) -> Kind:
-        _require_features(self, super().input_kind("features"))
-        return Layer.input_kind(self, output_kind)
+        return _only_features(self, output_kind)
 
     def advance(self, params: Params, state: State, inputs: Any, context: Any) -> tuple[Any, State]:
         outputs, state = super().advance(params, state, inputs, _for_features(self, context))
@@ -162,8 +161,7 @@ class Feedback(Chain):
         return outputs, super().init_state(params, input_size)
 
     def input_kind(self, output_kind: Kind) -> Kind:
-        _require_features(self, super().input_kind("features"))
-        return Layer.input_kind(self, output_kind)
+        return _only_features(self, output_kind)
 
     def advance(
         self, params: Params, state: State, inputs: Any, context: Step
@@ -178,9 +176,11 @@ class Feedback(Chain):
         return outputs, (outputs, inner)
 
 
-def _require_features(owner: Layer, kind: Kind) -> None:
-    if not isinstance(kind, str):
+def _only_features(owner: Chain, output_kind: Kind) -> Kind:
+    """The `input_kind` of a chain that works on its own inputs, besides handing them on."""
+    if not isinstance(owner.kinds("features")[0], str):
         raise ValueError(f"{owner} takes one array of features. Put Embed and Select before it.")
+    return Layer.input_kind(owner, output_kind)
 
 
 def _for_features(owner: Layer, context: Any) -> Any:
