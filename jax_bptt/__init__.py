@@ -1,6 +1,6 @@
 """Recurrent networks in JAX, trained by solving for the adjoint."""
 
-from jax_bptt import analysis, cells, classic, interop, losses, testing
+from jax_bptt import analysis, cells, classic, interop, losses, metrics, testing
 from jax_bptt.engine.scan import scan
 from jax_bptt.files.saving import load, save
 from jax_bptt.identification.identify import identify
@@ -28,9 +28,10 @@ from jax_bptt.network.generation import generate
 from jax_bptt.network.model import Network
 from jax_bptt.training.batching import pad, windows
 from jax_bptt.training.fit import fit
-from jax_bptt.training.job import Diverged, Interrupted
+from jax_bptt.training.inference import predict, score
 from jax_bptt.training.levenberg import levenberg_marquardt
 from jax_bptt.training.online import online_trainer
+from jax_bptt.training.run import Diverged, Interrupted
 from jax_bptt.training.trainer import trainer
 
 __all__ = [
@@ -78,10 +79,13 @@ __all__ = [
     "levenberg_marquardt",
     "load",
     "losses",
+    "metrics",
     "online_trainer",
     "pad",
+    "predict",
     "save",
     "scan",
+    "score",
     "testing",
     "trainer",
     "value_and_grad",

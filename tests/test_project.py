@@ -19,7 +19,7 @@ SOURCES = sorted(p for p in (ROOT / "jax_bptt").rglob("*.py") if not p.name.star
 LAYERS = [
     {"classic"},
     {"engine"},
-    {"layers", "losses"},
+    {"layers", "losses", "metrics"},
     {"cells", "network"},
     {"methods"},
     {"files"},
@@ -100,6 +100,7 @@ EXAMPLES = {
     "flip_flop": [],
     "japanese_vowels": ["japanese_vowels_train.ts", "japanese_vowels_test.ts"],
     "jsb_chorales": ["jsb_chorales.json"],
+    "benchmarks/fit": [],
     "benchmarks/gradient": [],
     "benchmarks/identification": ["tanks", "cascaded_tanks.csv"],
     "benchmarks/jobs": [],
@@ -121,7 +122,8 @@ def test_every_example_is_listed():
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_each_example_runs_briefly(name, request, tmp_path):
     if name.startswith("benchmarks"):
-        pytest.importorskip("flax"), pytest.importorskip("equinox"), pytest.importorskip("torch")
+        for peer in ("flax", "equinox", "grain", "torch"):
+            pytest.importorskip(peer)
     given = [request.getfixturevalue("data") / x if "." in x else x for x in EXAMPLES[name]]
     said = run_python(ROOT / "examples" / f"{name}.py", *given, "--brief", cwd=tmp_path)
     assert said if name.startswith("benchmarks") else list(tmp_path.glob("*.png"))

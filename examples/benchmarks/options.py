@@ -1,4 +1,4 @@
-"""What long sequences, lengths, resets, a forward pass alone, bfloat16 and the fit loop cost.
+"""What long sequences, lengths, resets, a forward pass alone and bfloat16 cost.
 
     python examples/benchmarks/options.py
 
@@ -9,7 +9,6 @@ import argparse
 import collections
 import importlib.util
 import itertools
-import time
 
 import jax
 import jax.numpy as jnp
@@ -110,30 +109,6 @@ def bfloat16(shapes):
         )
 
 
-def fit_loop(steps):
-    """Against one bare `lax.scan`. A short run is taken from a long one to cancel compiling."""
-    model, optimizer = jb.Network(jb.GRU(32), jb.Dense(1)), optax.adam(1e-3)
-    params, data = problem(model, 20, 512, 4)
-    trainer = jb.trainer(model, optimizer)
-
-    def bare(state, batch):
-        return lax.scan(lambda s, _: (trainer.step(s, batch)[0], None), state, length=steps)[0]
-
-    def seconds(count):
-        start = time.perf_counter()
-        jb.fit(model, data, optimizer, count, batch_size=16, progress=False)
-        return time.perf_counter() - start
-
-    run = Compiled(bare, trainer.init(params, KEY), jax.tree.map(lambda x: x[:16], data))
-    seconds(1)
-    times = [(seconds(steps + 1), seconds(1), milliseconds({"": run}, 1)[""]) for _ in range(3)]
-    long, short, ms = map(min, zip(*times))
-    print(
-        f"fit, GRU(32), 16 rows of 20 steps: {1e3 * (long - short) / ms:.2f} times the bare "
-        f"steps' {1e3 * ms / steps:.0f} us"
-    )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--brief", action="store_true", help="tiny shapes")
@@ -143,7 +118,6 @@ def main():
     cost_of_lengths(*((10, [(2, 4)]) if brief else (1000, [(16, 32), (32, 128)])))
     forward_alone(timing.BRIEF if brief else timing.GRID)
     bfloat16(timing.BRIEF if brief else timing.GRID[-3:])
-    fit_loop(5 if brief else 10_000)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from jax_bptt.identification import clock
 from jax_bptt.identification.identify import identify
 from jax_bptt.identification.plant import Plant, Scores
 from jax_bptt.identification.recordings import unbroken
-from jax_bptt.training.job import Interrupted
+from jax_bptt.training.run import Interrupted
 
 
 def fit(options: argparse.Namespace) -> int:

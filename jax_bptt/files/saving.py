@@ -43,6 +43,11 @@ def load(path: PathLike, custom: Custom = ()) -> tuple[Network, Params]:
         custom: your own cell classes and activations, as a list or by name.
     """
     header, arrays = archive.read(path, "model", "checkpoint")
+    if header.get("layers", ()) is None:
+        raise archive.FileError(
+            f"{path} is the checkpoint of an objective, and has no Network. The call of fit that "
+            "wrote it gives its weights, and so does np.load, under the names params/..."
+        )
     with archive.explaining_damage(path):
         model = rebuild(header["layers"], custom)
         params = archive.restore("params", shapes_of(model, header["input_size"]).params, arrays)

@@ -15,7 +15,8 @@ from jax_bptt.identification.search import Search
 from jax_bptt.layers.cells.state_space import StateSpace
 from jax_bptt.layers.stateless import Dense
 from jax_bptt.network.model import Network
-from jax_bptt.training.job import Interrupted, progress_bar
+from jax_bptt.training.job import progress_bar
+from jax_bptt.training.run import Interrupted
 
 SEARCH_SAMPLES = 2**16
 LEAST_SAMPLES = 40

@@ -46,6 +46,19 @@ class Batch(_Fields):
         return cls(*iterable)
 
 
+def as_batch(batch: Any) -> Batch:
+    """A `Batch`, or a pair of inputs and targets as one."""
+    if isinstance(batch, Batch):
+        return batch
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return Batch(*batch)
+    size = f" of {len(batch)} entries" if isinstance(batch, tuple | list | dict) else ""
+    raise ValueError(
+        f"Expected a Batch or a pair (inputs, targets), but got {type(batch).__name__}{size}. "
+        "Lengths, resets and weights go into a Batch, and several inputs into a dict."
+    )
+
+
 def as_array(name: str, x: Any) -> Any:
     """`x` as an array of numbers, with NaN where it is masked.
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jax_bptt import losses
+from jax_bptt import losses, metrics
 from jax_bptt.engine.fingerprint import Fingerprint, fingerprint
 from jax_bptt.engine.precision import working_dtype
 from jax_bptt.layers.chain import Chain
@@ -91,7 +91,7 @@ def is_built_in(thing: Any) -> bool:
         return all(map(is_built_in, thing))
     name = getattr(thing, "__name__", "")
     return not callable(thing) or any(
-        getattr(x, name, None) is thing for x in (losses, jax.nn, jnp)
+        getattr(x, name, None) is thing for x in (losses, metrics, jax.nn, jnp)
     )
 
 

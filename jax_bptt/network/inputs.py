@@ -19,7 +19,7 @@ ABOUT_TOKENS = " For Embed, the size is the number of tokens in one step, which 
 
 def input_arrays(model: Chain, inputs: Any) -> Any:
     """The inputs that the network takes, as arrays (batch, time, features) that agree."""
-    arrays = each_input(_as_sequences, shapes.kind_of(model), inputs, "inputs")
+    arrays = each_input(as_sequences, shapes.kind_of(model), inputs, "inputs")
     if isinstance(arrays, dict) and len({x.shape[:2] for x in jax.tree.leaves(arrays)}) > 1:
         raise ValueError(
             "All inputs must have the same batch and time, but they have the shapes "
@@ -58,7 +58,7 @@ def checked_shapes(model: Chain, params: Params, inputs: Any, state: State) -> S
     return None if state is None else _checked_state(expected.state, state, shape_of(inputs)[0])
 
 
-def _as_sequences(name: str, kind: Kind, x: Any) -> Any:
+def as_sequences(name: str, kind: Kind, x: Any) -> Any:
     if takes_tokens(kind) and isinstance(x, np.ma.MaskedArray):
         x = np.where(x.mask, np.int8(-1), x.data)  # No token, except as padding.
     if isinstance(x, tuple | list):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jax_bptt.engine.system import System
 from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.losses import squared_error
 from jax_bptt.network import scoring, shapes
-from jax_bptt.network.batch import Batch
+from jax_bptt.network.batch import Batch, as_batch
 from jax_bptt.network.compiling import meaning_of_model, own
 from jax_bptt.network.forward import as_system, row_keys
 from jax_bptt.network.inputs import checked_inputs
@@ -71,10 +71,10 @@ class Objective:
 
     def checked(self, params: Params, batch: Batch, state: State = None) -> tuple[Batch, State]:
         """The batch and the state as arrays, or a `ValueError` that says what is wrong."""
-        own, state = checked_inputs(self.model, params, require_batch(batch), state)
+        own, state = checked_inputs(self.model, params, batch := as_batch(batch), state)
         shape = shapes.output_shape(self.model, own.inputs)
         given = batch.targets, batch.weights, own.lengths
-        targets, weights = scoring.checked_targets(self.loss, shape, *given)
+        targets, weights = scoring.target_check(self.loss)(shape, *given)
         return reachable(self.mesh, (own._replace(targets=targets, weights=weights), state))
 
     def meaning(self, params: Params, batch: Batch) -> tuple[Any, ...]:
@@ -115,6 +115,22 @@ class Objective:
 
         return self._on_devices(local, params, batch, state, key, perturbation)
 
+    def measure(
+        self, metrics: Sequence[Loss], params: Params, batch: Batch, state: State
+    ) -> tuple[list[Totals], State]:
+        """The totals of each metric from one forward pass, and the last state as in `evaluate`."""
+
+        def read(*given: Any) -> list[Totals]:
+            return [Totals(*scoring.measure(metric, *given), None, None) for metric in metrics]
+
+        def local(params: Params, rows: Any, total: Callable[[Any], Any]) -> Evaluation:
+            state, *results = self.method.run(self._system(rows, params, read=read), total=True)
+            each = jax.tree.leaves(results, lambda x: isinstance(x, Totals))
+            return Evaluation(total([*map(_add_up, each)]), state)
+
+        found: Any = self._on_devices(local, params, batch, state, None, None)
+        return found.totals, found.state
+
     def differentiate(self, params: Params, batch: Batch, state: State, key: Any) -> Evaluation:
         """The forward pass, and the gradient of the mean by the weights."""
 
@@ -137,7 +153,9 @@ class Objective:
         found = self._on_devices(local, params, batch, state, key, None)
         return found._replace(grads=optax.tree.cast_like(found.grads, params))
 
-    def _system(self, rows: Any, params: Params, holds_state: bool = True) -> System:
+    def _system(
+        self, rows: Any, params: Params, holds_state: bool = True, read: Any = None
+    ) -> System:
         """The network with its loss, as a system whose results are `Totals`."""
         batch, state, keys, perturbation = rows
 
@@ -146,7 +164,7 @@ class Objective:
 
         system = as_system(
             *(self.model, params, batch, state, keys, self.method),
-            read=score,
+            read=read or score,
             watch=self.penalty and functools.partial(_penalise, self.penalty),
             perturbation=perturbation,
             holds_state=holds_state and state is not None,
@@ -171,12 +189,6 @@ class Objective:
             return like_inputs(batch.inputs, lambda *x: local(*x, lambda y: y), False)(params, rows)
         by_row = Evaluation(False, True, False)  # pyright: ignore[reportArgumentType]
         return over_rows(self.mesh, local, by_row, params, rows)
-
-
-def require_batch(batch: Any) -> Batch:
-    if not isinstance(batch, Batch):
-        raise ValueError(f"Expected a Batch(inputs, targets), but got {type(batch).__name__}.")
-    return batch
 
 
 def _penalise(penalty: Penalty, params: Params, state: State, live: Any) -> Totals:

@@ -12,6 +12,7 @@ from jax import Array
 
 from jax_bptt.engine.graph import walk
 from jax_bptt.losses import binary_cross_entropy, cross_entropy, squared_error
+from jax_bptt.metrics import accuracy
 from jax_bptt.network import batch as checks
 from jax_bptt.network.compiling import is_built_in, own
 from jax_bptt.network.snapshots import cached_by_snapshot
@@ -29,12 +30,33 @@ class _Loss(NamedTuple):
 
 def score(loss: Loss, output: Array, live: Any, target: Array, weight: Any) -> tuple[Array, Array]:
     """One step's weighted loss, and 1 if the step counts."""
+    return _weighted(output.dtype, *_read(loss, output, live, target, weight))
+
+
+def measure(
+    metric: Loss, output: Array, live: Any, target: Array, weight: Any
+) -> tuple[Array, Array]:
+    """The same for a metric. If that is true or false, they count the true answers and all."""
+    value, weight, counts = _read(metric, output, live, target, weight)
+    if value.dtype != bool:
+        return _weighted(output.dtype, value, weight, counts)
+    return (value & counts).astype(output.dtype).sum(), counts.astype(jnp.int32).sum(
+        dtype=jnp.int32
+    )
+
+
+def _read(
+    loss: Loss, output: Array, live: Any, target: Array, weight: Any
+) -> tuple[Array, Any, Array]:
     target = _cast_targets(loss, target, output.dtype)
     whole = _study(loss, len(output), target.shape, target.dtype).is_scalar
     target, weight, counts = clean(output.dtype, live, target, weight, whole)
-    value = jnp.asarray(loss(output, target))
+    return jnp.asarray(loss(output, target)), weight, counts
+
+
+def _weighted(dtype: Any, value: Array, weight: Any, counts: Array) -> tuple[Array, Array]:
     value = jnp.where(counts, value if weight is None else weight * value, 0)
-    return value.astype(output.dtype).sum(), counts.any().astype(jnp.int32)
+    return value.astype(dtype).sum(), counts.any().astype(jnp.int32)
 
 
 def clean(
@@ -64,12 +86,25 @@ def _cast_targets(loss: Loss, targets: Array, dtype: Any) -> Array:
     return targets.astype(dtype) if numeric or floating else targets
 
 
-def checked_targets(
-    loss: Loss, output_shape: tuple[int, ...], targets: Any, weights: Any, lengths: Any
-) -> tuple[Any, Any]:
-    """Targets and weights as arrays, or a `ValueError` that says what is wrong."""
+def target_check(loss: Loss) -> Callable[..., tuple[Any, Any]]:
+    """A function `(output_shape, targets, weights, lengths)` that gives the checked middle two.
+
+    It raises a `ValueError` that says what is wrong. However many batches it checks, it looks at
+    the loss only once.
+    """
     if not callable(loss):
         raise ValueError(f"loss must be a function, such as losses.squared_error, not {loss!r}.")
+    return functools.partial(_checked_targets, loss, {})
+
+
+def _checked_targets(
+    loss: Loss,
+    studied: dict[Any, _Loss],
+    output_shape: tuple[int, ...],
+    targets: Any,
+    weights: Any,
+    lengths: Any,
+) -> tuple[Any, Any]:
     if targets is None:
         raise ValueError(f"The batch has no targets; the outputs have shape {output_shape}.")
     targets, weights = checks.as_array("targets", targets), checks.as_array("weights", weights)
@@ -84,7 +119,11 @@ def checked_targets(
     advice = "" if targets.shape == allowed else _advice(loss, steps, targets)
     checks.expect_shape("targets", targets, allowed, meaning=meaning, advice=advice)
     each = targets.shape[len(steps) :]
-    whole, calls = _study(loss, size, each, targets.dtype)
+    if (kind := (size, each, targets.dtype)) not in studied:
+        studied[kind] = _study(loss, *kind)
+    whole, calls = studied[kind]
+    if loss is accuracy:
+        calls = frozenset({_BINARY if each or size == 1 else "cross_entropy"})
     if weights is not None:
         allowed = [steps] if whole or not each else [steps, targets.shape]
         meaning = "as the loss gives one value per step" if whole else "per step or per output"

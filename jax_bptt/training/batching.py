@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_bptt.network.batch import Batch, as_array
+from jax_bptt.training.mapped import LARGE_BYTES, Windows, is_mapped
 
 
 def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:
@@ -41,42 +43,60 @@ def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:
     return Batch(_stack("inputs", u), np.stack(d) if unlike else _stack("targets", d), lengths)
 
 
-def windows(inputs: Any, targets: Any, length: int, warmup: int = 0) -> Batch:
-    """One long recording as overlapping windows of `warmup + length` steps.
+def windows(
+    inputs: Any, targets: Any, length: int, warmup: int = 0, stride: int | None = None
+) -> Batch:
+    """One long recording as windows of `warmup + length` steps.
 
-    A window's first `warmup` steps only settle the state, and have the weight zero.
-    Every target after the recording's first `warmup` counts exactly once; the last
-    window is shorter if need be.
+    A window's first `warmup` steps only settle the state, and have the weight zero. By default,
+    every target after the recording's first `warmup` counts exactly once. The last window is
+    the first that reaches the end, and is shorter if need be.
+
+    Windows of more than 32 MiB are not copied if the recording is memory-mapped, or if `stride`
+    is less than `length`. The batch then has read-only arrays that cut each window on demand.
 
     Args:
         inputs: (time, features), or (time,) for tokens, or a dict of them.
         targets: (time, ...).
         length: the steps that count in each window.
         warmup: the steps before them.
+        stride: the steps from the start of one window to that of the next; `length` by default.
 
     Examples:
         >>> batch = jb.windows(np.zeros((10, 1)), np.arange(10), length=3, warmup=2)
         >>> batch.targets[1].tolist(), batch.weights[1].tolist(), batch.lengths.tolist()
         ([3, 4, 5, 6, 7], [0.0, 0.0, 1.0, 1.0, 1.0], [5, 5, 4])
+        >>> jb.windows(np.zeros((5, 1)), np.arange(5), length=3, stride=1).targets.tolist()
+        [[0, 1, 2], [1, 2, 3], [2, 3, 4]]
     """
-    if isinstance(inputs, Mapping):
-        return _joined({name: windows(x, targets, length, warmup) for name, x in inputs.items()})
-    u, d = np.asarray(as_array("inputs", inputs)), np.asarray(as_array("targets", targets))
-    if u.ndim not in (1, 2) or d.shape[:1] != u.shape[:1]:
+    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
+    u = {name: np.asarray(as_array("inputs", x)) for name, x in named.items()}
+    d, stride = np.asarray(as_array("targets", targets)), length if stride is None else stride
+    for x in u.values():
+        if x.ndim not in (1, 2) or d.shape[:1] != x.shape[:1]:
+            raise ValueError(
+                "windows takes one recording, with inputs (time, features) and targets "
+                f"(time, ...), but they have shapes {x.shape} and {d.shape}."
+            )
+    is_whole = all(isinstance(n, int | np.integer) for n in (length, warmup, stride))
+    if not is_whole or min(length, stride) < 1 or not 0 <= warmup < len(d):
         raise ValueError(
-            "windows takes one recording, with inputs (time, features) and targets (time, ...), "
-            f"but they have shapes {u.shape} and {d.shape}."
+            "windows needs whole numbers with length >= 1, stride >= 1 and 0 <= warmup < "
+            f"{len(d)}, the recording's length, but got length={length}, stride={stride} and "
+            f"warmup={warmup}."
         )
-    if length < 1 or not 0 <= warmup < len(u):
-        raise ValueError(
-            f"windows needs length >= 1 and 0 <= warmup < {len(u)}, the recording's length, "
-            f"but got length={length} and warmup={warmup}."
-        )
-    starts = range(0, len(u) - warmup, length)
-    batch = pad(*([x[k : k + warmup + length] for k in starts] for x in (u, d)))
-    k = np.arange(batch.inputs.shape[1])
-    counts = (k >= warmup) & (k < batch.lengths[:, None])
-    return batch._replace(weights=counts.astype(np.float32))
+    steps = min(warmup + length, len(d))
+    starts = range(0, min(len(d) - steps + stride, len(d) - warmup), stride)
+    lengths = np.full(len(starts), steps, np.int32)
+    lengths[-1] = min(steps, len(d) - starts[-1])
+    cut = {name: Windows(x, starts, steps) for name, x in u.items()}
+    weights = Windows(np.broadcast_to(np.float32(1), len(d)), starts, steps, warmup)
+    batch = Batch(
+        cut if named is inputs else cut[""], Windows(d, starts, steps), lengths, None, weights
+    )
+    is_large = sum(x.nbytes for x in jax.tree.leaves(batch)) > LARGE_BYTES
+    is_lazy = is_large and (stride < length or is_mapped((u, d)))
+    return batch if is_lazy else jax.tree.map(np.asarray, batch)
 
 
 def _by_name(inputs: Any) -> Any:

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_bptt.files import archive
 from jax_bptt.files.archive import FileError, PathLike
 from jax_bptt.layers.contexts import Params
 from jax_bptt.training.identity import Identity
 from jax_bptt.training.progress import Progress, best_of
+from jax_bptt.training.validation import Monitor
 
 _NAME = "checkpoint.npz"
 _OPTIONAL = "run/trend/", "run/train/remainder/"
@@ -31,7 +31,7 @@ class Checkpoint:
 
     Args:
         directory: where it is.
-        model: the network's `model_header`.
+        model: the network's `model_header`. Its `layers` are `None` for an objective.
         identity: the run's.
     """
 
@@ -41,21 +41,38 @@ class Checkpoint:
         self._writers: list[str | None] = [self._writer]
         self._kept: tuple[Progress, dict[str, Any]] | None = None
 
-    def resume(self, start: Progress) -> Progress:
+    def resume(self, start: Progress, monitor: Monitor, most_steps: int) -> Progress:
         """The saved progress, or `start` if there is none. Another run's is refused."""
         if not self._file.exists():
             return start
         header, arrays = archive.read(self._file, "checkpoint")
         with archive.explaining_damage(self._file):
-            records, scores = (arrays[name].reshape(-1, 2) for name in ("records", "scores"))
-            layers, opening = header["layers"], np.array(header["opening"], float).reshape(7)
-            known = {"identity": dict(header["identity"]), "opening": opening}
-        is_alike = layers == self._model["layers"]
-        if unlike := self._identity.difference(known, len(records)) if is_alike else "model":
-            raise FileError(
-                f"{self._file.parent} holds a run with a different {unlike}. Use another "
-                f"directory. jb.load({str(self._file)!r}) gives that run's weights."
+            layers, known = header["layers"], Identity.parsed(header)
+        self._refuse(
+            self._identity.difference(known) if layers == self._model["layers"] else "model", layers
+        )
+        progress = self._restored(start, monitor, arrays)
+        if progress.step > most_steps:
+            raise ValueError(
+                f"{self._file.parent} holds a run of {progress.step} steps, more than {most_steps}."
             )
+        self._refuse(self._identity.catch_up(known, progress), layers)
+        self._writers.append(header.get("writer"))
+        for leftover in self._file.parent.glob(f".{_NAME}.*.partial") if _writes() else ():
+            leftover.unlink(missing_ok=True)
+        self._kept = progress, self._identity.header(progress.step)
+        return progress
+
+    def _refuse(self, difference: str | None, layers: Any) -> None:
+        if difference:
+            raise FileError(
+                f"{self._file.parent} holds a run with a different {difference}. Use another "
+                "directory."
+                + f" jb.load({str(self._file)!r}) gives that run's weights."
+                * bool(layers)
+            )
+
+    def _restored(self, start: Progress, monitor: Monitor, arrays: dict[str, Any]) -> Progress:
         fresh = _named("run", start.state)
         arrays = {name: x for name, x in fresh.items() if name.startswith(_OPTIONAL)} | arrays
 
@@ -64,14 +81,13 @@ class Checkpoint:
             return jax.tree.map(_put_like, found, like)
 
         with archive.explaining_damage(self._file):
-            state = restored("run", start.state)
-            best = best_of(scores, restored("best", state.train.params))
-        self._writers.append(header.get("writer"))
-        for leftover in self._file.parent.glob(f".{_NAME}.*.partial") if _writes() else ():
-            leftover.unlink(missing_ok=True)
-        progress = Progress(len(records), state, (records,), (scores,), best)
-        self._kept = progress, self._identity.header(progress.step)
-        return progress
+            state, best = restored("run", start.state), restored("best", start.state.train.params)
+            records = start.records.with_rows(arrays["records"].reshape(-1, 2))
+            scores = start.scores.with_rows(arrays["scores"].reshape(-1, 2 + len(monitor.metrics)))
+        if not scores.length:
+            return Progress(state, records, scores)
+        steps, costs = scores.rows[:, 0], monitor.cost(scores.rows[:, 1:])
+        return Progress(state, records, scores, best_of(steps, costs, best))
 
     def keep(self, progress: Progress, result: Params) -> None:
         """Write it. A failure ends nothing: the old file stays whole, and the run goes on."""
@@ -86,9 +102,7 @@ class Checkpoint:
         self._require_own()
         best = progress.best.params if progress.best else progress.state.train.params
         arrays = _named("params", result) | _named("run", progress.state) | _named("best", best)
-        arrays["records"], arrays["scores"] = map(
-            np.concatenate, (progress.records, progress.scores)
-        )
+        arrays |= {"records": progress.records.rows, "scores": progress.scores.rows}
         header = {**self._model, **identity, "writer": self._writer}
         for is_last_try in (False, True):
             try:

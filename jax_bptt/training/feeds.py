@@ -1,54 +1,31 @@
-"""Where `fit` gets each step's batch. All depend on the key and the step number alone."""
+"""Where the compiled loop gets each step's batch, and the feeds whose data are on the device."""
 
 import abc
-import copy
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_bptt.engine.fingerprint import digest_of_arrays
-from jax_bptt.layers.contexts import Params, State, shape_of
-from jax_bptt.layers.protocol import Kind, each_input
-from jax_bptt.network import batch as checks
+from jax_bptt.layers.contexts import State, shape_of
 from jax_bptt.network.batch import Batch
-from jax_bptt.network.inputs import input_arrays
-from jax_bptt.network.objective import Objective, require_batch
 from jax_bptt.network.shapes import size_of
-from jax_bptt.network.sharding import replicate
-from jax_bptt.training.finite import require_finite
+from jax_bptt.network.sharding import Devices, replicate
+from jax_bptt.training.intake import Intake, NetworkIntake, located
 from jax_bptt.training.optimizers import select
+from jax_bptt.training.padding import over_time, padded
 
-Update = Callable[[Batch, State], Any]
-
-FIRST_STEPS = 3
-"""A run is known by these steps: a resumed one repeats them, and must get the same."""
+Update = Callable[[Any, State], Any]
 
 
-def checked_for_training(
-    objective: Objective, params: Params, batch: Batch, name: str, state: State
-) -> tuple[Batch, State]:
-    """`Objective.checked`, and also: all that counts is finite, and something counts."""
-    batch, state = _checked(objective, params, batch, state)
-    if checks.is_concrete(*jax.tree.leaves(batch)):
-        require_finite(objective.model, params, batch, name)
-    return batch, state
+class Piece(NamedTuple):
+    """The data for one dispatch of the loop, and the number of steps that they serve."""
 
-
-def _checked(
-    objective: Objective, params: Params, batch: Batch, state: State
-) -> tuple[Batch, State]:
-    """A state with one row serves all rows."""
-    if state is not None:
-        rows = shape_of(input_arrays(objective.model, require_batch(batch).inputs))[0]
-        state = jax.tree.map(
-            lambda x: jnp.repeat(x, rows, 0) if jnp.shape(x)[:1] == (1,) else x, state
-        )
-    return objective.checked(params, batch, state)
+    arrays: Any
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 class Feed(abc.ABC):
@@ -68,21 +45,25 @@ class Feed(abc.ABC):
     is_constant = False
     per_pass = 1000
 
+    def pieces(self, step: int, count: int, is_busy: Callable[[], bool]) -> Iterator[Piece]:
+        """The data for at most `count` steps from `step` on."""
+        yield Piece(self.again(step), count)
+
     @abc.abstractmethod
-    def arrays(self, step: int, count: int) -> tuple[Any, int]:
-        """The data for the loop, and how many of the next `count` steps they serve."""
+    def again(self, step: int) -> Any:
+        """The arrays for one step, which may have been taken."""
 
     @abc.abstractmethod
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         """`update(batch, state)` for this step."""
 
     @abc.abstractmethod
-    def example(self) -> Batch:
+    def example(self) -> Any:
         """A batch with the features and the targets that all of its batches have."""
 
-    def again(self, step: int) -> Any:
-        """The data for a step that has been taken."""
-        return self.arrays(step, 1)[0]
+    def ends_pass(self, step: int) -> bool:
+        """Whether a loader's pass is complete after so many steps."""
+        return False
 
     def remarks(self, steps: int) -> list[str]:
         """What the user should know of a run of so many steps."""
@@ -93,37 +74,63 @@ class Feed(abc.ABC):
         return
 
 
-class Shuffled(Feed):
+class Order:
     """Every row once per pass, in a new order. A pass's last batch is filled from its first."""
 
+    def __init__(self, total: int, rows: int | None, key: Array) -> None:
+        self.size = min(rows or total, total)
+        self.per_pass = -(-total // self.size)
+        seed = np.asarray(jax.random.key_data(key)).tolist()
+        self._of_pass = functools.lru_cache(1)(functools.partial(_shuffled, total, seed))
+
+    def rows(self, step: int, count: int) -> np.ndarray:
+        """Those of so many steps, as (count, size)."""
+        parts, end = [], step + count
+        while step < end:
+            number, first = divmod(step, self.per_pass)
+            last = min(self.per_pass, first + end - step)
+            places = np.arange(first * self.size, last * self.size)
+            parts.append(self._of_pass(number).take(places, mode="wrap"))
+            step += last - first
+        return np.concatenate(parts).reshape(count, self.size)
+
+
+def _shuffled(total: int, seed: list[int], number: int) -> np.ndarray:
+    order = np.arange(total, dtype=np.int32 if total < 2**31 else np.int64)
+    np.random.default_rng([*seed, number]).shuffle(order)
+    return order
+
+
+class Shuffled(Feed):
+    """The rows of checked data, in an `Order`."""
+
     def __init__(
-        self, objective: Objective, batch: Batch, state: State, rows: int, key: Array
+        self, intake: Intake, data: tuple[Any, State], order: Order, mesh: Devices
     ) -> None:
-        self._all, steps = shape_of(batch.inputs)
-        self.rows = min(rows, self._all)
-        self.per_pass = -(-self._all // self.rows)
-        self._data = replicate(objective.mesh, (batch, state))
-        self._seed = np.asarray(jax.random.key_data(key)).tolist()
-        self._has_time = not objective.model.ends_time
-        self._cuts = [steps] if batch.lengths is None else _cuts(batch.lengths, steps, self.rows)
-        self.size, self.is_constant = self.rows * steps, self.per_pass == 1
+        batch, steps = data[0], intake.shape(data[0])[1]
+        self._data, self._order = replicate(mesh, data), order
+        self.rows, self.per_pass, self.size = order.size, order.per_pass, order.size * steps
+        self.is_constant, self._cuts = order.per_pass == 1, []
+        if isinstance(intake, NetworkIntake) and batch.lengths is not None:
+            self._cuts, self._has_time = _cuts(batch.lengths, steps, self.rows), intake.has_time
 
-    def arrays(self, step: int, count: int) -> tuple[Any, int]:
-        if self.is_constant:
-            return (self._data, None, None), count
-        # The table of each step's rows has one shape, so that the loop compiles once.
-        table = np.zeros((max(2**16 // self.rows, 1), self.rows), np.int32)
-        count, (first, position) = min(count, len(table)), divmod(step, self.per_pass)
-        passes = range(first, (step + count - 1) // self.per_pass + 1)
-        table[:count] = np.concatenate(list(map(self._order, passes)))[position : position + count]
-        return (self._data, table, np.int32(step)), count
+    def pieces(self, step: int, count: int, is_busy: Callable[[], bool]) -> Iterator[Piece]:
+        yield self._piece(step, count)
 
-    def example(self) -> Batch:
+    def again(self, step: int) -> Any:
+        return self._piece(step, 1).arrays
+
+    def example(self) -> Any:
         return self._data[0]
 
-    def _order(self, number: int) -> np.ndarray:
-        order = np.random.default_rng([*self._seed, number]).permutation(self._all)
-        return np.resize(order, (self.per_pass, self.rows))
+    def _piece(self, step: int, count: int) -> Piece:
+        if self.is_constant:
+            return Piece((self._data, None, None), count)
+        # The table of each step's rows has one shape, so that the loop compiles once.
+        table = np.zeros((max(2**16 // self.rows, 1), self.rows), np.int32)
+        count = min(count, len(table))
+        table[:count] = self._order.rows(step, count)
+        return Piece((self._data, table, np.int32(step)), count)
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         data, table, first = arrays
@@ -133,10 +140,10 @@ class Shuffled(Feed):
         batch, state = data
 
         def update_first(steps: int) -> Any:
-            return update(_over_time(lambda x: x[:, :steps], batch, self._has_time), state)
+            return update(over_time(lambda x: x[:, :steps], batch, self._has_time), state)
 
-        if len(self._cuts) == 1:
-            return update_first(self._cuts[0])
+        if len(self._cuts) <= 1:
+            return update_first(*self._cuts) if self._cuts else update(batch, state)
         branch = (batch.lengths.max() > np.array(self._cuts, np.int32)).sum()
         return lax.switch(branch, [functools.partial(update_first, n) for n in self._cuts])
 
@@ -157,159 +164,90 @@ def _cuts(lengths: Any, steps: int, rows: int) -> list[int]:
     return cuts
 
 
-class Stream(Feed):
+class StreamPlan:
     """All rows in order, so many steps at a time, with the state carried. Then again."""
 
-    def __init__(
-        self, objective: Objective, params: Params, batch: Batch, state: State, chunk: int
-    ) -> None:
-        model, (rows, steps) = objective.model, shape_of(batch.inputs)
+    def __init__(self, intake: NetworkIntake, batch: Batch, chunk: int) -> None:
+        model, (rows, steps) = intake.model, shape_of(batch.inputs)
         for layer in model.layers:
             if layer.ends_time or not layer.is_causal:
                 raise ValueError(f"{layer} needs whole sequences, so it cannot train on a stream.")
-        lengths = np.full(rows, steps, np.int32) if batch.lengths is None else batch.lengths
-        self._chunk, self._steps = min(chunk, steps), int(lengths.max())
-        self.per_pass = -(-self._steps // self._chunk)
-        resets = np.zeros((rows, steps), bool) if batch.resets is None else np.array(batch.resets)
-        resets[:, 0] |= state is None
-        batch = batch._replace(lengths=lengths, resets=resets)
-        padded = _pad_time(batch, max(steps, self.per_pass * self._chunk), has_time=True)
-        self._arrays = replicate(objective.mesh, (padded, state))
-        self.rows, self.size = rows, rows * self._chunk
-        self.memory = model.initial_state(params, rows, size_of(batch.inputs))
+        self.lengths = np.full(rows, steps, np.int32) if batch.lengths is None else batch.lengths
+        self.chunk, self._steps = min(chunk, steps), int(self.lengths.max())
+        self.per_pass = -(-self._steps // self.chunk)
+        self.memory = model.initial_state(intake.params, rows, size_of(batch.inputs))
 
-    def arrays(self, step: int, count: int) -> tuple[Any, int]:
-        return self._arrays, count
+    def with_resets(self, batch: Batch, starts_afresh: bool) -> Batch:
+        """A reset starts a pass from the layers' own state, and gives that its gradient."""
+        resets = np.zeros(shape_of(batch.inputs), bool)
+        resets[:, 0] = starts_afresh
+        return batch._replace(resets=resets if batch.resets is None else resets | batch.resets)
+
+    def state(self, step: Array, given: State, memory: State) -> State:
+        return memory if given is None else select(step % self.per_pass == 0, given, memory)
+
+    def remarks(self, steps: int) -> list[str]:
+        unseen = (
+            f"With stream={self.chunk}, {steps} steps have reached only the first "
+            f"{steps * self.chunk} of the rows' {self._steps} time steps. One pass takes "
+            f"{self.per_pass} steps."
+        )
+        return [unseen] if 0 < steps < self.per_pass else []
+
+
+class Stream(Feed):
+    """Checked data, by a `StreamPlan`."""
+
+    def __init__(self, plan: StreamPlan, data: tuple[Batch, State], mesh: Devices) -> None:
+        batch, state = data
+        rows, steps = shape_of(batch.inputs)
+        batch = padded(batch, rows, max(steps, plan.per_pass * plan.chunk), has_time=True)
+        self._arrays = replicate(mesh, (plan.with_resets(batch, state is None), state))
+        self._plan, self.per_pass, self.memory = plan, plan.per_pass, plan.memory
+        self.rows, self.size = rows, rows * plan.chunk
+
+    def again(self, step: int) -> Any:
+        return self._arrays
 
     def example(self) -> Batch:
         return self._arrays[0]
 
     def remarks(self, steps: int) -> list[str]:
-        unseen = (
-            f"With stream={self._chunk}, {steps} steps have reached only the first "
-            f"{steps * self._chunk} of the rows' {self._steps} time steps. One pass takes "
-            f"{self.per_pass} steps."
-        )
-        return [unseen] if 0 < steps < self.per_pass else []
+        return self._plan.remarks(steps)
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
-        first, (batch, state) = step % self.per_pass * self._chunk, arrays
-        part = _over_time(lambda x: lax.dynamic_slice_in_dim(x, first, self._chunk, 1), batch, True)
-        lengths = jnp.clip(batch.lengths - first, 0, self._chunk)
-        state = memory if state is None else select(first == 0, state, memory)
-        return update(part._replace(lengths=lengths), state)
-
-
-class Exhausted(ValueError):
-    """The iterator behind a data function has ended."""
-
-
-class Maker:
-    """A function of a key as a function of the step, called once per step and in order.
-
-    `fit` looks at the first batches more than once, so copies of them are kept.
-    """
-
-    def __init__(
-        self, function: Callable[[Array], Batch], key: Array, kind: Kind, digests: bool
-    ) -> None:
-        self._kind = kind
-        self.function, self.key, self._first = function, key, dict[int, Batch]()
-        self.is_jitted = isinstance(function, jax.stages.Wrapped)
-        self._digests = {0: ""} if digests and not self.is_jitted else {}
-
-    def __call__(self, step: int) -> Batch:
-        if step >= FIRST_STEPS:
-            return self._make(step)
-        if step not in self._first:
-            batch = self._make(step)
-            self._first[step] = copy.deepcopy(batch) if isinstance(batch, Batch) else batch
-        return self._first[step]
-
-    def digest_of_first(self, count: int) -> str:
-        """That of so many batches. A resumed run makes them again, as an iterator must."""
-        for step in range(max(self._digests), count):
-            self(step)
-        return self._digests[count]
-
-    def _make(self, step: int) -> Batch:
-        try:
-            batch = self.function(jax.random.fold_in(self.key, step))
-        except StopIteration:
-            raise Exhausted(f"the data ran out after {step} batches") from None
-        if step in self._digests and isinstance(batch, Batch):
-            so_far = np.frombuffer(self._digests[step].encode(), np.uint8)
-            self._digests[step + 1] = digest_of_batch(self._kind, batch, so_far)
-            if step > FIRST_STEPS + 1:
-                del self._digests[step - 1]
-        return batch
-
-
-def digest_of_batch(kind: Kind, batch: Batch, *more: Any) -> str:
-    """Of what a network with this kind of inputs reads."""
-    inputs = each_input(lambda name, _, x: checks.as_array(name, x), kind, batch.inputs, "inputs")
-    return digest_of_arrays([inputs, *map(checks.as_array, batch._fields[1:], batch[1:]), *more])
+        (batch, state), chunk = arrays, self._plan.chunk
+        first = step % self.per_pass * chunk
+        part = over_time(lambda x: lax.dynamic_slice_in_dim(x, first, chunk, 1), batch, True)
+        lengths = jnp.clip(batch.lengths - first, 0, chunk)
+        return update(part._replace(lengths=lengths), self._plan.state(step, state, memory))
 
 
 class Generated(Feed):
-    """A fresh batch from a function of a key.
+    """A fresh batch from a jitted function of a key, which runs inside the loop."""
 
-    A jitted function runs inside the loop. Any other is called before each step, because
-    nothing can tell whether it reads a file, an iterator or a counter.
-    """
-
-    def __init__(self, objective: Objective, params: Params, maker: Maker, state: State) -> None:
-        self._objective, self._params, self._maker, self._state = objective, params, maker, state
-        self._latest = self._checked(0)
-        self.rows, self._steps = shape_of(self._latest[0].inputs)
-        self.size = self.rows * self._steps
-
-    def arrays(self, step: int, count: int) -> tuple[Any, int]:
-        if self._maker.is_jitted:
-            return replicate(self._objective.mesh, self._maker.key), count
-        batch, state = self._checked(step)
-        if (steps := shape_of(batch.inputs)[1]) != self._steps:
-            # Powers of two keep the compilations few, however many lengths there are.
-            has_time = not self._objective.model.ends_time
-            batch = _pad_time(batch, 1 << (steps - 1).bit_length(), has_time)
-        self._latest = batch, state
-        return self._latest, 1
+    def __init__(self, intake: Intake, function: Any, key: Array, mesh: Devices) -> None:
+        self._intake, self.function, self.key, self._mesh = intake, function, key, mesh
+        self._example = self._checked(0)
+        self.rows, steps = intake.shape(self._example)
+        self.size = self.rows * steps
 
     def again(self, step: int) -> Any:
-        """An iterator cannot go back, so its latest batch stands in."""
-        return super().again(step) if self._maker.is_jitted else self._latest
+        return replicate(self._mesh, self.key)
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
-        if not self._maker.is_jitted:
-            return update(*arrays)
-        batch = self._maker.function(jax.random.fold_in(arrays, step))
-        return update(*_checked(self._objective, self._params, batch, self._state))
+        return update(*self._made(arrays, step))
 
-    def example(self) -> Batch:
-        return self._checked(0)[0]
+    def example(self) -> Any:
+        return self._example
 
     def recheck(self, step: int) -> None:
-        if self._maker.is_jitted:
-            self._checked(step)
+        self._checked(step)
 
-    def _checked(self, step: int) -> tuple[Batch, State]:
-        batch = self._maker(step)
-        try:
-            return checked_for_training(self._objective, self._params, batch, "batch", self._state)
-        except ValueError as error:
-            raise ValueError(f"In the batch made for step {step}: {error}") from None
+    def _made(self, key: Array, step: Any) -> tuple[Any, State]:
+        batch = self._intake.arrays(self.function(jax.random.fold_in(key, step)))
+        return self._intake.checked(batch, self._intake.state)
 
-
-def _over_time(function: Callable[[Any], Any], batch: Batch, has_time: bool) -> Batch:
-    """The batch with `function` applied to each array that has a time axis."""
-    names = ("inputs", "resets", "targets", "weights")[: 4 if has_time else 2]
-    return batch._replace(**{x: jax.tree.map(function, getattr(batch, x)) for x in names})
-
-
-def _pad_time(batch: Batch, steps: int, has_time: bool) -> Batch:
-    def pad(x: Any) -> np.ndarray:
-        return np.pad(x, [(0, 0), (0, steps - x.shape[1]), *[(0, 0)] * (x.ndim - 2)])
-
-    if batch.lengths is None:
-        batch = batch._replace(lengths=np.full(*shape_of(batch.inputs), np.int32))
-    return _over_time(pad, batch, has_time)
+    def _checked(self, step: int) -> Any:
+        with located(f"In the batch made for step {step}"):
+            return self._made(self.key, step)[0]

@@ -1,6 +1,9 @@
 """What tells one run from another, so that a checkpoint resumes only its own."""
 
 import contextlib
+import dataclasses
+import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,48 +12,51 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jax_bptt.engine.fingerprint import fingerprint
+from jax_bptt.engine.fingerprint import digest_of_arrays, fingerprint
 from jax_bptt.engine.precision import full_precision, is_narrow, rounds_products, widened
+from jax_bptt.layers.contexts import Params
 from jax_bptt.network.compiling import Own
-from jax_bptt.training import feeds
+from jax_bptt.network.objective import Objective
+from jax_bptt.training import mapped
+from jax_bptt.training.feeds import Generated
+from jax_bptt.training.loaded import FromReader
 from jax_bptt.training.loop import Loop
 from jax_bptt.training.progress import Progress
+from jax_bptt.training.reader import FIRST_STEPS, Calls, Exhausted, Place, Reader
+from jax_bptt.training.validation import Judge
 
 _OTHER_OPENING = "optimizer, loss, data or model (its first steps differ)"
+_UNLESS_SAVED = {"list of metrics": [], "monitor": ["loss", 1]}
 
 
 class Identity:
-    """A run is known by its settings, by what its functions compute, and by its first steps.
+    """A run is known by its settings, its functions, its first steps and its batches.
 
     Args:
         loop: the run's loop.
+        judge: its validation, if it has any.
         start: where it starts.
         settings: JSON values by the words that an error uses for them.
-        maker: the data function, if there is one.
     """
 
     def __init__(
-        self, loop: Loop, start: Progress, settings: dict[str, Any], maker: feeds.Maker | None
+        self, loop: Loop, judge: Judge | None, start: Progress, settings: dict[str, Any]
     ) -> None:
-        params, self._maker = start.state.train.params, maker
-        # Traced programs compare only within one version, so their names have the versions.
-        self._versions = f"jax {jax.__version__}, optax {optax.__version__}"
-        loss, penalty, *rest = loop.trainer.objective.meaning(params, loop.feed.example())
-        lowered, traced = loop.trainer.digests(jax.device_get(params))
-        programs = {
-            "loss": _digest(loss),
-            "penalty": _digest(penalty),
-            "cell or activation": [_digest(x) for x in rest if isinstance(x, Own)],
-            "optimizer": traced,
+        self._judge, self._first = judge, start.state.train
+        self._reader = loop.feed.reader if isinstance(loop.feed, FromReader) else None
+        self._versions = (
+            f"jax {jax.__version__}, optax {optax.__version__}, {jax.default_backend()}"
+        )
+        monitor, params = judge and judge.monitor, self._first.params
+        self._settings = {
+            **settings,
+            "validate_every": judge and judge.every,
+            "list of metrics": [*monitor.metrics] if monitor else [],
+            "monitor": [monitor.name, monitor.sign] if monitor else ["loss", 1],
+            **_programs(loop, params, monitor.metrics if monitor else {}),
         }
-        if maker and maker.is_jitted:
-            programs["data function"] = fingerprint(maker.function, maker.key).digest
-        method = loop.trainer.objective.method
-        self._settings = {**settings, "truncate": method.cut_every}
-        self._settings |= {f"{name} ({self._versions})": x for name, x in programs.items()}
-        self._settings[f"optimizer ({self._versions}, {jax.default_backend()})"] = lowered
         self._opening = _opening(loop, start)
-        leaves = jax.tree.leaves(params)
+        leaves, method = jax.tree.leaves(params), getattr(loop.trainer.objective, "method", None)
         is_rough = getattr(method, "bfloat16", False) or any(map(is_narrow, leaves))
         # Version 1 took wrong steps with these weights, so only the first loss is compared.
         self._compared = 1 if any(is_narrow(x) or jnp.iscomplexobj(x) for x in leaves) else None
@@ -58,25 +64,126 @@ class Identity:
 
     def header(self, step: int) -> dict[str, Any]:
         """What a checkpoint at this step records."""
-        return {"identity": self._settings | self._batches(step), "opening": self._opening}
+        header = {"identity": self._settings, "opening": self._opening}
+        if self._reader is None:
+            return header
+        first, last = self._reader.place(0).digest, self._reader.place(step - 1)
+        return header | {"loader": {"first": first, "last": last, "versions": self._versions}}
 
-    def difference(self, header: Mapping[str, Any], step: int) -> str | None:
-        """What differs from the run of a checkpoint. If nothing does, the data are at its step."""
+    @staticmethod
+    def parsed(header: Mapping[str, Any]) -> dict[str, Any]:
+        """What `header` wrote, from a file that may be damaged."""
+        if loader := header.get("loader"):
+            loader = {k: loader[k] for k in ("first", "versions")} | {
+                "last": Place(*loader["last"])
+            }
+        opening = np.array(header["opening"], float).reshape(2 * FIRST_STEPS + 1)
+        return {"identity": dict(header["identity"]), "opening": opening, "loader": loader}
 
-        def unlike(ours: dict[str, Any]) -> str | None:
-            return next((k for k, x in ours.items() if header["identity"].get(k, x) != x), None)
+    def difference(self, header: Mapping[str, Any]) -> str | None:
+        """The setting or the function in which the run of a checkpoint differs, if any does."""
+        theirs = _UNLESS_SAVED | header["identity"]
+        return next((k for k, x in self._settings.items() if theirs.get(k, x) != x), None)
 
-        theirs, ours = header["opening"][: self._compared], self._opening[: self._compared]
-        starts_alike = np.allclose(theirs, ours, self._tolerance, 0, equal_nan=True)
-        first = unlike(self._settings) or (None if starts_alike else _OTHER_OPENING)
-        return first or unlike(self._batches(step))
+    def catch_up(self, header: Mapping[str, Any], saved: Progress) -> str | None:
+        """Bring the loaders to where they were in the saved run, or tell how its data differ."""
+        reader, loader = self._reader, header["loader"]
+        opens_alike = self._is_close(header["opening"], self._opening, self._compared)
+        may_shuffle = reader is not None and not isinstance(reader, Calls) and loader
+        if not (opens_alike or may_shuffle):
+            return _OTHER_OPENING
+        if not self._validates_alike(saved):
+            return "validation set or start (its first validation differs)"
+        if reader is None or self._replays(reader, saved, loader):
+            return None if opens_alike else _OTHER_OPENING
+        if not may_shuffle or reader.repeats_itself():
+            return "sequence of batches"
+        reader.go_on_from(saved.step, loader["last"])
+        warnings.warn(
+            f"The loader has not repeated the batches of the saved run, which goes on from step "
+            f"{saved.step} in a new order. To resume exactly, give the loader a seed.",
+            stacklevel=4,
+        )
+        return None
 
-    def _batches(self, step: int) -> dict[str, str]:
-        """Batches that JAX makes may differ in their last bits between versions and devices."""
-        if self._maker is None or self._maker.is_jitted:
-            return {}
-        name = f"sequence of batches ({self._versions}, {jax.default_backend()})"
-        return {name: self._maker.digest_of_first(step)}
+    def _replays(self, reader: Reader, saved: Progress, loader: Any) -> bool:
+        """Whether the batches are the saved run's, as far as that can be told."""
+        judge, last = self._judge, loader and loader["last"]
+        if last and reader.epochs and last.passes >= reader.epochs:
+            raise ValueError(
+                f"The saved run is in epoch {last.passes + 1}, past epochs={reader.epochs}."
+            )
+        if isinstance(reader, Calls) and last and loader["versions"] != self._versions:
+            last = None  # Batches that JAX makes may differ in their last bits.
+        if last and reader.place(0).digest != loader["first"]:
+            return False
+        validated = set(saved.scores.rows[:, 0].tolist())
+        try:
+            return reader.replay(
+                saved.step, last, lambda k: judge and k in validated and judge.begin_pass()
+            )
+        except Exhausted:
+            return False
+
+    def _validates_alike(self, saved: Progress) -> bool:
+        """A loader is known by its first validation, unless it gives other data in every pass."""
+        judge = self._judge
+        if judge is None or not isinstance(judge.parts.source, Reader):
+            return True
+        first = judge.scores(self._first.learned)[:1]
+        if self._is_close(saved.scores.rows[0, 1:2], first):
+            return True
+        return not np.allclose(first, judge.scores(self._first.learned)[:1], 1e-6, 0)
+
+    def _is_close(self, theirs: Any, ours: Any, count: int | None = None) -> bool:
+        """NaN stands for what is not known."""
+        theirs, ours = np.array(theirs[:count]), np.array(ours[:count])
+        known = ~np.isnan(theirs) & ~np.isnan(ours)
+        return np.allclose(theirs[known], ours[known], self._tolerance, 0)
+
+
+def data_settings(name: str, source: Any, given: Any) -> dict[str, Any]:
+    """How the data are known before any batch is read. Of a file, only a sample is read."""
+    if isinstance(source, Reader) and not isinstance(source, Calls):
+        return {name: f"a loader of {source.length} batches"}
+    if given is None or callable(given):
+        return {name: None}
+    settings = {f"{name} (a sample differs)": digest_of_arrays(jax.tree.map(mapped.sample, source))}
+    return settings if mapped.is_mapped(source) else {name: digest_of_arrays(source), **settings}
+
+
+def _programs(loop: Loop, params: Params, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Traced programs compare only within one version, so their names have the versions."""
+    objective, feed, example = loop.trainer.objective, loop.feed, loop.feed.example()
+    versions = f"jax {jax.__version__}, optax {optax.__version__}"
+    lowered, traced = loop.trainer.digests(jax.device_get(params))
+    programs: dict[str, Any] = {"optimizer": traced}
+    settings: dict[str, Any] = {f"optimizer ({versions}, {jax.default_backend()})": lowered}
+    if isinstance(feed, Generated):
+        programs["data function"] = fingerprint(feed.function, feed.key).digest
+    if isinstance(objective, Objective):
+        loss, penalty, *rest = objective.meaning(params, example)
+        own = [_digest(x) for x in rest if isinstance(x, Own)]
+        programs = {
+            "loss": _digest(loss),
+            "penalty": _digest(penalty),
+            "cell or activation": own,
+        } | programs
+        for name, metric in metrics.items():
+            meaning = dataclasses.replace(objective, loss=metric).meaning(params, example)
+            programs[f"metric {name!r}"] = _digest(meaning[0])
+        settings["truncate"] = objective.method.cut_every
+    else:
+        # These also depend on the shapes, which a loader may change from run to run.
+        example = jax.tree.map(lambda x: x[: feed.rows] if x.ndim else x, example)
+        shapes = [x.shape for x in jax.tree.leaves(example)]
+        given = params, example, None
+        whole = fingerprint(objective.evaluate, *given, jax.random.key(0))
+        programs[f"objective for batches {shapes}"] = whole.digest
+        for name, metric in metrics.items():
+            measure = functools.partial(objective.measure, [metric])
+            programs[f"metric {name!r} for batches {shapes}"] = fingerprint(measure, *given).digest
+    return {f"{name} ({versions})": x for name, x in programs.items()} | settings
 
 
 def _digest(meaning: Any) -> str | None:
@@ -84,12 +191,17 @@ def _digest(meaning: Any) -> str | None:
 
 
 def _opening(loop: Loop, start: Progress) -> list[float]:
-    """The losses and gradient norms of the first steps, and how far they move the weights."""
+    """The losses and gradient norms of the first steps, and how far they move the weights.
+
+    If a loader's first pass ends or fails before that, the rest is NaN. A failure is met again
+    in training.
+    """
     now = start
     precision = full_precision() if rounds_products() else contextlib.nullcontext()
-    with precision, contextlib.suppress(feeds.Exhausted):
-        for step in range(feeds.FIRST_STEPS):
-            now = now.after(*loop.advance(now.state, step, 1))
+    with precision, contextlib.suppress(Exception):
+        while now.step < FIRST_STEPS and not loop.feed.ends_pass(now.step):
+            (flight,) = loop.advance(now.state, now.step, 1)
+            now = now.after(*flight.landed())
     moved = optax.tree.norm(optax.tree.sub(*(widened(x.state.train.params) for x in (now, start))))
-    records = np.concatenate(now.records).ravel()
-    return [*np.resize(records, 2 * feeds.FIRST_STEPS).tolist(), float(moved)]
+    unknown = [np.nan] * 2 * (FIRST_STEPS - now.step)
+    return [*now.records.rows.ravel().tolist(), *unknown, np.nan if unknown else float(moved)]

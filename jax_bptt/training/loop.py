@@ -1,17 +1,17 @@
 """Many training steps in one dispatch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from jax_bptt.engine.precision import float_dtype
 from jax_bptt.layers.contexts import Params
-from jax_bptt.network.shapes import size_of
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training.feeds import Feed
 from jax_bptt.training.optimizers import select
@@ -43,8 +43,8 @@ class Trend(NamedTuple):
         loss, counts = info.loss.astype(self.mean.dtype), info.finite & (info.grad_norm > 0)
         mean = jnp.where(jnp.isinf(self.mean), loss, 0.9 * self.mean + 0.1 * loss)
         mean, now = jnp.where(counts, mean, self.mean), (train.learned, train.step)
-        recent = select(counts & (loss <= self.mean), now, self.recent)
-        best = select(counts & (loss <= self.least), now, self.best)
+        recent = _replaced(counts & (loss <= self.mean), now, self.recent)
+        best = _replaced(counts & (loss <= self.least), now, self.best)
         return Trend(mean, jnp.minimum(self.least, mean), recent, best)
 
 
@@ -68,26 +68,51 @@ class LoopState(NamedTuple):
     trend: Trend
 
 
+class Flight(NamedTuple):
+    """Dispatches that may still be running: the state after them, and what each records."""
+
+    state: LoopState
+    results: tuple[tuple[Any, Any], ...]
+
+    @property
+    def is_whole(self) -> bool:
+        """The next dispatch uses up the state."""
+        return not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+
+    def landed(self) -> tuple[LoopState, np.ndarray]:
+        """Wait for the state, and for the loss and gradient norm of each step as a row."""
+        rows = [np.asarray(records)[: int(done)] for done, records in self.results]
+        return self.state, np.concatenate(rows)
+
+
 class Loop:
     """Its length is an argument, so it compiles once and pauses leave no trace in the result."""
 
     def __init__(self, trainer: Trainer, feed: Feed) -> None:
         self.trainer, self.feed = trainer, feed
-        self._compiled = jax.jit(functools.partial(_run, trainer, feed))
+        self._compiled = jax.jit(functools.partial(_run, trainer, feed), donate_argnums=0)
 
     def start(self, params: Params, key: Array) -> LoopState:
-        size, zero = size_of(self.feed.example().inputs), jnp.zeros((), jnp.int32)
-        train = self.trainer.start(params, key, self.feed.rows, size)
+        zero = jnp.zeros((), jnp.int32)
+        train = self.trainer.start(params, key, self.feed.rows, self.feed.example())
         unknown = jnp.full((), jnp.inf, jnp.float32)
         trend = Trend(unknown, unknown, (train.params, zero), (train.params, zero))
         state = LoopState(train, self.feed.memory, train.params, zero, zero, trend)
         return replicate(self.trainer.objective.mesh, state)
 
-    def advance(self, state: LoopState, step: int, count: int) -> tuple[LoopState, np.ndarray]:
-        """Up to `count` steps from `step`, with the loss and gradient norm of each as a row."""
-        arrays, count = self.feed.arrays(step, min(count, MOST_STEPS))
-        state, done, records = self._compiled(state, arrays, np.int32(count))
-        return state, np.asarray(records)[: int(done)]
+    def advance(self, state: LoopState, step: int, count: int) -> Iterator[Flight]:
+        """Dispatch up to `count` steps from `step`, in one piece or in several."""
+        flight = Flight(_copied(state), ())
+
+        def is_busy() -> bool:
+            """Whether a dispatch waits behind another. All processes must give the same answer."""
+            if jax.process_count() > 1:
+                return True
+            return len(flight.results) > 1 and not flight.results[-2][0].is_ready()
+
+        for arrays, steps in self.feed.pieces(step, min(count, MOST_STEPS), is_busy):
+            state, *result = self._compiled(flight.state, arrays, np.int32(steps))
+            yield (flight := Flight(state, (*flight.results, tuple(result))))
 
     def loss_until(self, last: int) -> Callable[[Params], float]:
         """The loss of any weights, summed over the batches of ten steps that have been taken."""
@@ -103,6 +128,24 @@ class Loop:
         return lambda w: sum(float(evaluate(w, self.feed.again(k), np.int32(k))) for k in steps)
 
 
+@jax.jit
+def _copied(state: LoopState) -> LoopState:
+    """The loop works in place, and others may hold the arrays that it starts from."""
+    return jax.tree.map(jnp.copy, state)
+
+
+def _replaced(condition: Array, new: Any, old: Any) -> Any:
+    """`select` for weights. On a CPU a loop of at most one round spares reading the old ones."""
+
+    def by_loop(condition: Array, new: Any, old: Any) -> Any:
+        new = optax.tree.cast_like(new, old)
+        return lax.while_loop(
+            lambda x: x[0], lambda _: (jnp.asarray(False), new), (condition, old)
+        )[1]
+
+    return lax.platform_dependent(condition, new, old, cpu=by_loop, default=select)
+
+
 def _run(
     trainer: Trainer, feed: Feed, state: LoopState, arrays: Any, count: Array
 ) -> tuple[LoopState, Array, Array]:
@@ -116,7 +159,8 @@ def _run(
         update = functools.partial(trainer.update, train)
         new, info = feed.feed(update, arrays, train.step, memory)
         carried = None if memory is None else info.state
-        memory, good = select(info.finite, (carried, train.learned), (memory, good))
+        memory = select(info.finite, carried, memory)
+        good = _replaced(info.finite, train.learned, good)
         failed = (~info.finite).astype(jnp.int32)
         counts = (failures + 1) * failed, skipped + failed
         state = LoopState(new, memory, good, *counts, trend.after(train, info))

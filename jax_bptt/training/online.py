@@ -72,8 +72,8 @@ class OnlineTrainer(GradientTrainer):
         state, S = self._first(widened(train.params), batch_size, input_size)
         return strongly_typed(OnlineState(**train._asdict(), state=state, sensitivities=S))
 
-    def start(self, params: Params, key: Array, rows: int, input_size: Size) -> Any:
-        return self.init(params, key, rows, input_size)
+    def start(self, params: Params, key: Array, rows: int, example: Batch) -> Any:
+        return self.init(params, key, rows, shapes.size_of(example.inputs))
 
     def step(self, online_state: Any, batch: Batch, state: State = None) -> tuple[Any, Any]:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Learn from the streams' next samples, one or many, in order.

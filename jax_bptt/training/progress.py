@@ -1,6 +1,5 @@
 """Where a run stands."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,16 +7,37 @@ import numpy as np
 from jax_bptt.layers.contexts import Params
 from jax_bptt.training.loop import MOST_FAILURES, LoopState
 
-Rows = tuple[np.ndarray, ...]
-"""A table in a few parts, so that adding to it does not copy all of it."""
+
+class Table(NamedTuple):
+    """The first rows of a larger array, so that adding rows seldom copies the others.
+
+    A longer table shares that array, and writes only past these rows.
+    """
+
+    room: np.ndarray
+    length: int = 0
+
+    @property
+    def rows(self) -> np.ndarray:
+        view = self.room[: self.length]
+        view.flags.writeable = False
+        return view
+
+    def with_rows(self, rows: np.ndarray) -> "Table":
+        room, length = self.room, self.length + len(rows)
+        if length > len(room):
+            room = np.empty((2 * length, room.shape[1]), np.result_type(room, rows))
+            room[: self.length] = self.rows
+        room[self.length : length] = rows
+        return Table(room, length)
 
 
 class Best(NamedTuple):
-    """The weights with the least validation loss, and the validations since."""
+    """The weights with the least `Monitor.cost`, and the validations since."""
 
     params: Params
     step: int
-    loss: float
+    cost: float
     tries: int
 
 
@@ -25,22 +45,29 @@ class Progress(NamedTuple):
     """It is replaced whole and never changed, so Ctrl-C or a signal finds it consistent.
 
     Attributes:
-        step: the steps taken.
         state: the compiled loop's state.
         records: each step's loss and gradient norm.
-        scores: the step and the loss of each validation.
+        scores: the step, the loss and the metrics of each validation.
         best: the best of those, if there are any.
     """
 
-    step: int
     state: LoopState
-    records: Rows = (np.zeros((0, 2), np.float32),)
-    scores: Rows = (np.zeros((0, 2)),)
+    records: Table
+    scores: Table
     best: Best | None = None
+
+    @classmethod
+    def start(cls, state: LoopState, metrics: int) -> "Progress":
+        return cls(state, Table(np.zeros((0, 2), np.float32)), Table(np.zeros((0, 2 + metrics))))
+
+    @property
+    def step(self) -> int:
+        """The steps taken."""
+        return self.records.length
 
     @property
     def is_scored(self) -> bool:
-        return self.best is not None and self.scores[-1][-1, 0] == self.step
+        return self.best is not None and self.scores.rows[-1, 0] == self.step
 
     @property
     def is_failing(self) -> bool:
@@ -59,29 +86,17 @@ class Progress(NamedTuple):
         return self.last if self.best is None else self.best[:2]
 
     def after(self, state: LoopState, records: np.ndarray) -> "Progress":
-        step = self.step + len(records)
-        return self._replace(step=step, state=state, records=_with_rows(self.records, records))
+        return self._replace(state=state, records=self.records.with_rows(records))
 
-    def scored(self, loss: float) -> "Progress":
-        best = Best(self.state.train.learned, self.step, math.inf if math.isnan(loss) else loss, 0)
-        if self.best is not None and not best.loss < self.best.loss:
+    def scored(self, scores: np.ndarray, cost: float) -> "Progress":
+        best = Best(self.state.train.learned, self.step, cost, 0)
+        if self.best is not None and not cost < self.best.cost:
             best = self.best._replace(tries=self.best.tries + 1)
-        scores = _with_rows(self.scores, np.array([[self.step, loss]]))
-        return self._replace(scores=scores, best=best)
+        row = np.array([[self.step, *scores]])
+        return self._replace(scores=self.scores.with_rows(row), best=best)
 
 
-def best_of(scores: np.ndarray, params: Params) -> Best | None:
-    """Given all the scores, and the weights that had the least."""
-    if not len(scores):
-        return None
-    losses = np.where(np.isnan(scores[:, 1]), np.inf, scores[:, 1])
-    i = int(losses.argmin())
-    return Best(params, int(scores[i, 0]), float(losses[i]), len(scores) - 1 - i)
-
-
-def _with_rows(table: Rows, rows: np.ndarray) -> Rows:
-    parts = [*table, rows]
-    # Joining like sizes keeps the parts few, and the copying near linear.
-    while len(parts) > 1 and len(parts[-2]) <= len(parts[-1]):
-        parts[-2:] = [np.concatenate(parts[-2:])]
-    return tuple(parts)
+def best_of(steps: np.ndarray, costs: np.ndarray, params: Params) -> Best:
+    """Given all the validations, and the weights that had the least cost."""
+    i = int(costs.argmin())
+    return Best(params, int(steps[i]), float(costs[i]), len(costs) - 1 - i)

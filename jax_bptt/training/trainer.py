@@ -11,7 +11,6 @@ from jax import Array
 from jax_bptt.engine.method import Method
 from jax_bptt.engine.precision import float_dtype, widened
 from jax_bptt.layers.contexts import Params, State
-from jax_bptt.layers.protocol import Size
 from jax_bptt.losses import squared_error
 from jax_bptt.methods.bptt import BPTT
 from jax_bptt.network.batch import Batch
@@ -20,6 +19,7 @@ from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Objective, Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices, replicate
+from jax_bptt.training.function import FunctionObjective
 from jax_bptt.training.optimizers import (
     Optimizer,
     no_remainder,
@@ -67,8 +67,8 @@ class Trainer(abc.ABC):
 
     steps_per_validation: int | None = None
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
+    def __init__(self, objective: Objective | FunctionObjective) -> None:
+        self.objective: Any = objective
         self._compiled = Compiled(lambda _, *arrays: self._step(*arrays))
 
     def init(self, params: Params, key: Array | None = None) -> TrainState:
@@ -86,8 +86,8 @@ class Trainer(abc.ABC):
         meaning = self.objective.meaning(train_state.params, batch)
         return self._compiled(None, meaning, train_state, batch, state)
 
-    def start(self, params: Params, key: Array, rows: int, input_size: Size) -> TrainState:
-        """`init`, for `fit`, whose batches have so many rows and features."""
+    def start(self, params: Params, key: Array, rows: int, example: Any) -> TrainState:
+        """`init`, for `fit`, whose batches have so many rows, and are otherwise like this one."""
         return self.init(params, key)
 
     def update(
@@ -131,7 +131,7 @@ class Trainer(abc.ABC):
 class GradientTrainer(Trainer):
     """A trainer that hands gradients to an optax optimizer."""
 
-    def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
+    def __init__(self, objective: Objective | FunctionObjective, optimizer: Optimizer) -> None:
         super().__init__(objective)
         self._optimizer = optimizer
 

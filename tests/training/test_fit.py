@@ -246,9 +246,7 @@ def with_nan(batch):
         ({"validation": with_nan(DATA)}, r"validation.inputs\[3, 4, 1\] is nan"),
         ({"data": DATA._replace(targets=DATA.targets + np.inf)}, r"targets\[0, 0, 0\] is inf"),
         ({"data": DATA._replace(targets=DATA.targets * np.nan)}, "No target in data counts"),
-        ({"data": (DATA.inputs, DATA.targets)}, "must be a Batch"),
-        ({"data": [(DATA.inputs, DATA.targets)] * 3}, r"DataLoader.*jb.Batch\(\*next"),
-        ({"data": lambda _: [DATA.inputs, DATA.targets]}, r"jb.Batch\(\*pair"),
+        ({"data": DATA.inputs}, "must be a Batch"),
         ({"data": DATA._replace(inputs=(DATA.inputs, DATA.inputs[..., 0]))}, "tuple of several"),
         ({"data": DATA._replace(inputs={"price": DATA.inputs})}, "dict of several"),
         ({"state": (np.zeros((2, 3)),)}, r"state must have the shapes \(\(7, 3\),\)"),
@@ -261,7 +259,10 @@ def with_nan(batch):
         ({"optimizer": jb.trainer(MODEL, STILL), "loss": target_itself}, "another model or loss"),
         ({"mesh": 2}, "jax.devices"),
         ({"key": 0}, r"jax.random.key\(0\)"),
-        ({"data": lambda _: (batch for batch in [DATA])}, r"next\(it\)"),
+        (
+            {"data": lambda _: (batch for batch in [DATA])},
+            "step 0: Expected a Batch .* got generator",
+        ),
         ({"data": DATA._replace(targets=np.zeros(7, int))}, "cross_entropy. For one target per"),
     ],
 )

@@ -287,6 +287,7 @@ def test_failed_writes_do_not_end_the_run(failures, tmp_path, monkeypatch, recwa
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(job, "_DISPATCH_SECONDS", 1e-9)
     monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
     run = fit_line(lambda _: jb.Batch(ONES, ONES), steps=9, directory=tmp_path)
     assert run.step == 9 and any("No space" in str(w.message) for w in recwarn) == (failures > 1)
@@ -296,11 +297,11 @@ def test_failed_writes_do_not_end_the_run(failures, tmp_path, monkeypatch, recwa
 
 def test_a_validation_copies_little_of_those_before():
     state = types.SimpleNamespace(train=types.SimpleNamespace(learned=None))
-    progress, copied = Progress(0, state), 0
+    progress, rooms = Progress.start(state, 0), set()
     for step in range(4096):
-        progress = progress._replace(step=step).scored(abs(step - 100))
-        copied += len(progress.scores[-1])
-    assert progress.best[1:] == (100, 0, 3995) and copied < 4096 * 12
+        progress = progress.scored([0.0], abs(step - 100)).after(state, np.zeros((1, 2)))
+        rooms.add(len(progress.scores.room))
+    assert progress.best[1:] == (100, 0, 3995) and sum(rooms) < 4096 * 4
 
 
 @pytest.mark.parametrize("how", [{}, {"batch_size": 2}, {"stream": 3}])

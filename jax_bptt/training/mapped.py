@@ -1,0 +1,98 @@
+"""Arrays that need not fit in memory: memory-mapped files, and windows that are cut on demand."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import jax
+import numpy as np
+
+LARGE_BYTES = 2**25
+
+
+class Windows(np.lib.mixins.NDArrayOperatorsMixin):
+    """A read-only array (windows, steps, ...) that reads from the recording when it is indexed.
+
+    Steps past the recording's end are zero, and so are the first `skipped` of each window.
+    """
+
+    def __init__(self, recording: np.ndarray, starts: range, steps: int, skipped: int = 0) -> None:
+        self.recording, self._starts, self._skipped = recording, starts, skipped
+        self.shape, self.dtype = (len(starts), steps, *recording.shape[1:]), recording.dtype
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Windows(shape={self.shape}, dtype={self.dtype})"
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows, *rest = index if isinstance(index, tuple) and index else (index,)
+        if isinstance(rows, slice | int | np.integer) and all(isinstance(x, slice) for x in rest):
+            starts = np.asarray(self._starts[rows], np.int64)
+        elif not rest and isinstance(rows, np.ndarray) and rows.dtype.kind == "i":
+            starts = np.array([self._starts[row] for row in rows.flat], int).reshape(rows.shape)
+        else:
+            return self[:][index]
+        times = starts[..., None] + np.arange(self.shape[1])
+        windows = np.asarray(self.recording[np.minimum(times, len(self.recording) - 1)])
+        windows[(times >= len(self.recording)) | (times < starts[..., None] + self._skipped)] = 0
+        return windows[(*[slice(None)] * starts.ndim, *rest)]
+
+    def with_feature_axis(self) -> "Windows":
+        return Windows(self.recording[:, None], self._starts, self.shape[1], self._skipped)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(x, Windows) for x in options.get("out", ())):
+            raise ValueError(
+                "These windows are read-only. Change the recording, or np.array(them)."
+            )
+        given = (x[:] if isinstance(x, Windows) else x for x in inputs)
+        return getattr(ufunc, method)(*given, **options)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        """Other members of an array, such as `mean`, are those of all the windows."""
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+
+def is_mapped(tree: Any) -> bool:
+    """Whether any of its arrays should be read a part at a time."""
+    return any(isinstance(x, Windows) or _file_of(x) is not None for x in jax.tree.leaves(tree))
+
+
+def take(x: Any, index: Any) -> np.ndarray:
+    """A copy of a part of an array.
+
+    A file's pages would count as the process's memory until the system needs them, so they
+    are handed back. That would lose the changes to a map that is copied on write.
+    """
+    part, file = np.array(x[index]), _file_of(x)
+    if file is not None and file.mode != "c" and file.nbytes > LARGE_BYTES:
+        with contextlib.suppress(AttributeError, OSError):  # Not every system can.
+            file.base.madvise(mmap.MADV_DONTNEED)
+    return part
+
+
+def sample(x: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The shape of an array, and a few hundred evenly spaced steps of it."""
+    shape, x = np.array(x.shape), x.recording if isinstance(x, Windows) else x
+    if not x.ndim or not x.size:
+        return shape, np.asarray(x)
+    flat = np.linspace(0, math.prod(x.shape[:2]) - 1, 256).astype(np.int64)
+    return shape, take(x, np.unravel_index(flat, x.shape[:2]))
+
+
+def _file_of(x: Any) -> Any:
+    """The `np.memmap` that it is a view of, if there is one."""
+    x = x.recording if isinstance(x, Windows) else x
+    while x is not None and not (isinstance(x, np.memmap) and isinstance(x.base, mmap.mmap)):
+        x = getattr(x, "base", None)
+    return x

@@ -1,0 +1,240 @@
+"""Going through a loader pass after pass, and finding the same place again in a resumed run."""
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_bptt.engine.fingerprint import digest_of_arrays
+
+FIRST_STEPS = 3
+"""A run is known by these steps: a resumed one repeats them, and must get the same."""
+
+_PLACES_KEPT, _BATCHES_COMPARED = 256, 32
+
+
+class Exhausted(ValueError):
+    """The data have ended, and with them the run."""
+
+
+class Place(NamedTuple):
+    """Where a batch came from. The digests are kept only for a run with a checkpoint.
+
+    Attributes:
+        passes: the passes before its own.
+        batches: the batches of its pass, up to and with itself.
+        digest: of those batches.
+        earlier: the digest of all the passes before.
+        usual: the digest of each of them, if all had the same.
+    """
+
+    passes: int = 0
+    batches: int = 0
+    digest: str = ""
+    earlier: str = ""
+    usual: str | None = None
+
+    def next_pass(self) -> "Place":
+        usual = self.digest if self.passes == 0 or self.usual == self.digest else None
+        return Place(self.passes + 1, 0, "", digest_of_arrays(self.earlier + self.digest), usual)
+
+
+class Reader:
+    """A loader's batches by their steps, which must be asked for in order.
+
+    It reads in the caller's thread, so a loader needs no locks, and random numbers are drawn in
+    the same order in every run. Batches are copied, because a loader may refill its arrays.
+
+    Args:
+        loader: anything that can be iterated again and again.
+        arrays: makes a pytree of arrays from what the loader gives.
+        name: the loader's name in errors.
+        epochs: the number of passes, if it is limited.
+        digests: whether the places need digests.
+        trains: whether its batches are those of training steps.
+
+    Attributes:
+        length: the batches in a pass, or zero if the loader does not tell.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        arrays: Callable[[Any], Any],
+        name: str,
+        epochs: int | None = None,
+        digests: bool = False,
+        trains: bool = False,
+    ) -> None:
+        self.loader, self.epochs, self.length = loader, epochs, operator.length_hint(loader)
+        self.length *= self.length < sys.maxsize  # An endless grain data set gives that length.
+        self._arrays, self._name, self._digests = arrays, name, digests
+        self._trains, self._step, self._place = trains, 0, Place()
+        self._iterator: Iterator[Any] | None = None
+        self._error: BaseException | None = None
+        self._batches, self._places = dict[int, Any](), dict[int, Place]()
+
+    def read(self, step: int) -> Any:
+        """The batch of this step. The first few and the latest two can be read again."""
+        while step >= self._step:
+            if self._error is not None:
+                raise self._error
+            self._try_next(BaseException)
+        return self._batches[step]
+
+    def look_ahead(self, step: int, deferred: type[BaseException] = Exception) -> None:
+        """Read this step's batch now, unless it starts a pass. An error waits for `read`."""
+        if step == self._step and self._iterator is not None and self._error is None:
+            self._try_next(deferred)
+
+    def ends_pass(self, step: int) -> bool:
+        """Whether a pass is complete after so many steps, as far as it has looked ahead."""
+        if step == self._step:
+            return step > 0 and self._iterator is None and self._error is None
+        return step in self._places and step > 0 and self._places[step].batches == 1
+
+    def place(self, step: int) -> Place:
+        """That of one of the first or of the latest steps."""
+        return self._places[step]
+
+    def position(self, step: int) -> str:
+        """The same, in words."""
+        place = self._places[step] if step < self._step else self._place
+        batch, number = place.batches + (step >= self._step), place.passes + 1
+        if self._trains:
+            return f"the batch for step {step}, which is batch {batch} of pass {number}"
+        return f"batch {batch} of {self._name}" + f", in pass {number}" * (number > 1)
+
+    def one_pass(self) -> Iterator[int]:
+        """The steps of the next pass."""
+        for step in itertools.count(self._step):
+            self.read(step)
+            yield step
+            self.look_ahead(step + 1)
+            if self.ends_pass(step + 1):
+                return
+
+    def replay(self, steps: int, last: Place | None, pause: Callable[[int], Any]) -> bool:
+        """Read the batches of so many steps again. Was the last of them at this place?
+
+        Passes that all had the same batches are only begun, since they can hold no news.
+        `pause(step)` is called between two steps, where a validation may have been.
+        """
+        step = 0
+        while step < steps:
+            self.read(step)
+            self.look_ahead(step := step + 1)
+            pause(step)
+            if last and last.usual and self.ends_pass(step) and step < steps:
+                if self._place.digest != last.usual:
+                    return False
+                step = self._skip_passes(last.passes - self._place.passes - 1)
+        return last in (None, self._places.get(steps - 1))
+
+    def repeats_itself(self) -> bool:
+        """Whether new passes all begin with the same batches."""
+        if isinstance(self.loader, Iterator):
+            return False
+        self._iterator, seen, count = None, set[str](), 0
+        for passes in range(_BATCHES_COMPARED):
+            first = itertools.islice(self.loader, _BATCHES_COMPARED)
+            digests = [digest_of_arrays(self._arrays(batch)) for batch in first]
+            seen.add("".join(digests))
+            count += len(digests)
+            if len(seen) > 1 or (passes and count > _BATCHES_COMPARED):
+                break
+        return len(seen) == 1
+
+    def go_on_from(self, steps: int, last: Place) -> None:
+        """Take up a run in another order. Its last pass gets as many batches as it lacked."""
+        done = self._step if isinstance(self.loader, Iterator) else 0
+        self._iterator = self._iterator if done else iter(self.loader)
+        for _ in itertools.islice(self._iterator or (), max(last.batches - done, 0)):
+            pass
+        self._step, self._place, self._error = steps, last, None
+        self._batches, self._places = {}, {0: self._places[0], steps - 1: last}
+        self.look_ahead(steps)
+
+    def _skip_passes(self, count: int) -> int:
+        whole = self._place
+        for _ in range(count):
+            next(iter(self.loader), None)  # It may count its passes.
+            self._place = self._place.next_pass()
+            self._place = self._place._replace(batches=whole.batches, digest=whole.digest)
+            self._step += whole.batches
+        return self._step
+
+    def _try_next(self, deferred: type[BaseException]) -> None:
+        try:
+            self._next()
+        except deferred as error:
+            self._error = error
+
+    def _next(self) -> None:
+        """Read a batch, or find that the pass has ended."""
+        if self._iterator is None and self._step:
+            if self._place.passes + 1 == self.epochs:
+                raise Exhausted(self._ending())
+            self._place = self._place.next_pass()
+        try:
+            self._iterator = iter(self.loader) if self._iterator is None else self._iterator
+            given = next(self._iterator)
+        except StopIteration:
+            self._iterator = None
+            return self._require_batches()
+        except Exception as error:
+            error.add_note(f"It was raised in reading {self.position(self._step)}.")
+            raise
+        try:
+            batch = jax.tree.map(np.array, self._arrays(given))
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"In {self.position(self._step)}: {error}") from None
+        self._keep(batch)
+
+    def _keep(self, batch: Any) -> None:
+        step, place = self._step, self._place
+        digest = digest_of_arrays([place.digest, batch]) if self._digests else ""
+        self._place = self._places[step] = place._replace(batches=place.batches + 1, digest=digest)
+        self._batches[step], self._step = batch, step + 1
+        for kept, old in (self._batches, step - 2), (self._places, step - _PLACES_KEPT):
+            if old > FIRST_STEPS:
+                kept.pop(old, None)
+
+    def _ending(self) -> str:
+        return f"took all {self.epochs} epochs"
+
+    def _require_batches(self) -> None:
+        if self._place.batches:
+            return
+        if not self._step:
+            raise ValueError(f"{self._name} is empty: its first pass gave no batch.")
+        raise ValueError(
+            f"{self._name} gave no batch in pass {self._place.passes + 1}, after {self._step} "
+            "batches in all. A generator or an iterator can be read only once. Give a list, or an "
+            "object whose __iter__ starts afresh."
+            + " For a single pass, give epochs=1."
+            * self._trains
+        )
+
+
+class Calls(Reader):
+    """A function of a key, as a loader of one pass. It is called once for each step."""
+
+    def __init__(
+        self, function: Callable[..., Any], key: Any, arrays: Callable[[Any], Any], digests: bool
+    ) -> None:
+        keys = (jax.random.fold_in(key, step) for step in itertools.count())
+        super().__init__(map(function, keys), arrays, "data", 1, digests, trains=True)
+
+    def look_ahead(self, step: int, deferred: type[BaseException] = Exception) -> None:
+        """The function may draw on an iterator, from which nothing must be taken in vain."""
+
+    def position(self, step: int) -> str:
+        return f"the batch made for step {step}"
+
+    def _ending(self) -> str:
+        return f"the data ran out after {self._step} batches"

@@ -1,0 +1,141 @@
+"""Telling the kinds of data apart, and choosing the feed for each."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jax_bptt.layers.contexts import State
+from jax_bptt.network.batch import Batch, checked_timing
+from jax_bptt.network.sharding import Devices
+from jax_bptt.training import feeds, loaded
+from jax_bptt.training.finite import require_targets
+from jax_bptt.training.intake import Intake, NetworkIntake, for_rows
+from jax_bptt.training.mapped import is_mapped
+from jax_bptt.training.reader import Calls, Reader
+
+MOST_MAPPED_BYTES = 2**32
+
+
+def require_count(name: str, n: Any, least: int = 1) -> None:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, but got {n!r}.")
+
+
+def is_loader(data: Any, is_for_network: bool) -> bool:
+    """Whether it gives batches. Otherwise it is the data set itself."""
+    if isinstance(data, Batch | Mapping | str | bytes) or hasattr(data, "__array__"):
+        return False
+    if isinstance(data, tuple):
+        return type(data) is tuple and all(isinstance(x, tuple) for x in data)
+    if isinstance(data, list) and is_for_network and len(data) == 2:
+        return all(isinstance(x, tuple | list) for x in data)
+    return isinstance(data, Iterable)
+
+
+def opened(
+    data: Any,
+    arrays: Callable[[Any], Any],
+    is_for_network: bool,
+    key: Array,
+    epochs: int | None,
+    digests: bool,
+) -> Any:
+    """A jitted function, a `Reader`, or else a whole data set as arrays."""
+    if callable(data) and epochs is not None:
+        raise ValueError("A function makes fresh batches, so it has no epochs. Give steps=.")
+    if isinstance(data, jax.stages.Wrapped):
+        return data
+    if callable(data):
+        return Calls(data, key, arrays, digests)
+    if is_loader(data, is_for_network):
+        return Reader(data, arrays, "data", epochs, digests, trains=True)
+    return whole(data, arrays, is_for_network, "data")
+
+
+def whole(data: Any, arrays: Callable[[Any], Any], is_for_network: bool, name: str) -> Any:
+    if is_for_network and not isinstance(data, tuple | list):
+        raise ValueError(
+            f"{name} must be a Batch(inputs, targets), a pair of those, or a loader that gives "
+            f"either, but got {type(data).__name__}."
+        )
+    return arrays(data)
+
+
+def first_batch(source: Any, arrays: Callable[[Any], Any], key: Array) -> Any:
+    if isinstance(source, jax.stages.Wrapped):
+        return arrays(source(jax.random.fold_in(key, 0)))
+    return source.read(0) if isinstance(source, Reader) else source
+
+
+def feed_of(
+    source: Any,
+    intake: Intake,
+    key: Array,
+    mesh: Devices,
+    rows: int | None,
+    stream: int | None,
+    pauses: bool,
+) -> feeds.Feed:
+    """The feed for what `opened` gave. `rows` is the batch size."""
+    if isinstance(source, Reader | jax.stages.Wrapped):
+        if rows or stream:
+            raise ValueError(
+                "batch_size and stream divide a Batch; a loader or a function makes its own."
+            )
+        if isinstance(source, Reader):
+            return loaded.FromReader(intake, source, pauses)
+        return feeds.Generated(intake, source, key, mesh)
+    if rows and stream:
+        raise ValueError("A stream takes all rows at every step, so it has no batch_size.")
+    if (rows or stream) and is_mapped(source):
+        data = divisible(intake, source, "data")
+        if stream and isinstance(intake, NetworkIntake):
+            return loaded.MappedStream(intake, data, stream)
+        return loaded.MappedRows(intake, data, feeds.Order(intake.shape(source)[0], rows, key))
+    data = _checked_whole(intake, source)
+    if stream and isinstance(intake, NetworkIntake):
+        return feeds.Stream(feeds.StreamPlan(intake, data[0], stream), data, mesh)
+    total = intake.shape(divisible(intake, source, "data")[0] if rows else source)[0]
+    return feeds.Shuffled(intake, data, feeds.Order(total, rows, key), mesh)
+
+
+def _checked_whole(intake: Intake, batch: Any) -> tuple[Any, State]:
+    size = sum(x.nbytes for x in jax.tree.leaves(batch) if is_mapped(x))
+    if size > MOST_MAPPED_BYTES:
+        raise ValueError(
+            f"Every step would take all {size / 2**30:.0f} GiB of data. Give batch_size= or "
+            "stream=, so that they are read a part at a time."
+        )
+    if not intake.shape(batch)[0]:
+        raise ValueError("data is empty: it has no rows.")
+    data = intake.checked(batch, intake.state, "data")
+    if isinstance(intake, NetworkIntake):
+        require_targets(data[0], "data", intake.has_time)
+    return data
+
+
+def divisible(intake: Intake, batch: Any, name: str) -> tuple[Any, State]:
+    """A data set and its state, once it is clear that all arrays have the same rows and steps."""
+    rows, steps = intake.shape(batch)
+    state = jax.tree.map(np.asarray, for_rows(intake.state, rows))
+    if not rows:
+        raise ValueError(f"{name} is empty: it has no rows.")
+    is_network = isinstance(intake, NetworkIntake)
+    timed = (
+        ("inputs", "resets", "targets", "weights")[: 2 + 2 * intake.has_time] if is_network else ()
+    )
+    for owner, tree in (name, batch), ("state", state):
+        for path, x in jax.tree.leaves_with_path(tree):
+            has_steps = owner == name and timed and path[0].name in timed
+            start = (rows, steps) if has_steps else (rows,)
+            if x.shape[: len(start)] != start:
+                raise ValueError(
+                    f"The shape of {owner}{jax.tree_util.keystr(path)} must start with {start}, as "
+                    f"that of the first array of {name} does, but is {x.shape}."
+                )
+    if is_network:
+        batch = batch._replace(lengths=checked_timing((rows, steps), batch.lengths, None)[0])
+    return batch, state
