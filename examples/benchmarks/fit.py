@@ -109,7 +109,7 @@ def main():
         bare = bare_steps(model, jax.device_put(jb.Batch(inputs[:rows], targets[:rows])))
         with tempfile.TemporaryDirectory() as folder:
             kinds = sources(inputs, targets, rows, Path(folder))
-            ratios = [over_bare(model, x, bare, 2 if brief else 16) for x in kinds.values()]
+            ratios = [over_bare(model, x, bare, 2 if brief else 10) for x in kinds.values()]
         if not i:
             timing.print_row("Cell, rows x steps x features", "Bare ms", *kinds, header=True)
         name = f"{type(cell).__name__}({cell.size}), {rows} x {steps} x {features}"

@@ -179,9 +179,11 @@ class StreamPlan:
 
     def with_resets(self, batch: Batch, starts_afresh: bool) -> Batch:
         """A reset starts a pass from the layers' own state, and gives that its gradient."""
-        resets = np.zeros(shape_of(batch.inputs), bool)
-        resets[:, 0] = starts_afresh
-        return batch._replace(resets=resets if batch.resets is None else resets | batch.resets)
+        given = batch.resets
+        resets = np.zeros(shape_of(batch.inputs), bool) if given is None else np.array(given)
+        if starts_afresh:
+            resets[:, 0] = True
+        return batch._replace(resets=resets)
 
     def state(self, step: Array, given: State, memory: State) -> State:
         return memory if given is None else select(step % self.per_pass == 0, given, memory)

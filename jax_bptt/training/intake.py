@@ -124,6 +124,16 @@ class NetworkIntake:
             require_finite(self.model, self._largest, batch, name, self.has_time)
         return batch, state
 
+    def are_sound(self, stacked: Batch) -> bool:
+        """Whether batches of a shape that has been checked, one behind another, pass too."""
+        try:
+            self.checked(
+                jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), stacked), None
+            )
+        except ValueError:
+            return False
+        return True
+
     def padded(self, batch: Batch, state: State, is_last: bool, step: int = 0) -> tuple[Any, State]:
         """A checked batch in one of a few shapes."""
         work = step * self._weights * self._first_size
@@ -170,6 +180,9 @@ class FunctionIntake:
                 f"The batch has arrays with {axes} axes, but the first had {self._first[0]}."
             )
         return batch, None
+
+    def are_sound(self, stacked: Any) -> bool:
+        return True
 
     def padded(self, batch: Any, state: None, is_last: bool, step: int = 0) -> tuple[Any, None]:
         if (shape := tuple(x.shape for x in jax.tree.leaves(batch))) not in self._shapes:

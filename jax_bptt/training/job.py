@@ -22,7 +22,7 @@ from jax_bptt.training.run import Diverged, History, Interrupted, Run
 from jax_bptt.training.validation import Judge
 
 CHECKPOINT_SECONDS = 15.0
-_DISPATCH_SECONDS = 0.25
+_DISPATCH_SECONDS = 0.5
 
 
 class Plan(NamedTuple):
@@ -64,7 +64,8 @@ class Job:
 
     def run(self) -> Run:
         try:
-            with before_ending(self._keep_latest) if self.checkpoint else contextlib.nullcontext():
+            on_signal = before_ending(lambda: self._keep(self._latest()))
+            with on_signal if self.checkpoint else contextlib.nullcontext():
                 run = self._train_and_keep()
         except KeyboardInterrupt:
             message = f"at step {self.now.step}; this exception's .run has the weights"
@@ -160,11 +161,6 @@ class Job:
             shown[f"best {judge.monitor.name}"] = judge.monitor.sign * now.best.cost
         bar.set_postfix(shown, refresh=False)
         bar.update(now.step - bar.n)
-
-    def _keep_latest(self) -> None:
-        """A signal may come while the next dispatch is yet to use up the latest state."""
-        now = self._latest()
-        self._keep(now._replace(state=jax.tree.map(jax.numpy.copy, now.state)))
 
     def _keep(self, now: Progress, end: Progress | None = None) -> None:
         """A run that cannot go on is not kept, so that its directory is free for a mended one."""

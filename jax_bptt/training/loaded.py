@@ -6,10 +6,9 @@ many in one call. JAX dispatches without waiting, so the host reads on while tho
 
 import abc
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,79 +20,110 @@ from jax_bptt.training.intake import Intake, NetworkIntake, located
 from jax_bptt.training.mapped import take
 from jax_bptt.training.padding import padded, time_slice
 from jax_bptt.training.reader import FIRST_STEPS, Calls, Reader
+from jax_bptt.training.stacks import Flat, Stack, Stacks
 
-_STACK_BYTES, _MOST_STACKED, _OPEN_STACKS = 2**22, 64, 32
-_MOST_SECONDS = 1.0
-
-
-class _Stack:
-    """Room for several batches of one shape. A batch that has been added is never changed."""
-
-    def __init__(self, leaves: list[Any], structure: Any) -> None:
-        size = max(sum(x.nbytes for x in leaves), 1)
-        self.room, self.count = int(np.clip(_STACK_BYTES // size, 1, _MOST_STACKED)), 0
-        self._leaves = [_aligned((self.room, *x.shape), x.dtype) for x in leaves]
-        self.arrays = structure.unflatten(self._leaves)
-
-    def add(self, leaves: list[Any]) -> None:
-        with np.errstate(over="ignore"):  # Padding may hold any number.
-            for stacked, x in zip(self._leaves, leaves):
-                stacked[self.count] = x
-        self.count += 1
+_LEAST_SECONDS, _MOST_SECONDS = 0.003, 2.0
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """JAX reads such an array on a CPU without a copy."""
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+class _Held(NamedTuple):
+    """The batches of some steps, which lie in a stack from `slot` on and wait for a dispatch."""
+
+    stack: Stack
+    slot: int
+    steps: range
+    is_checked: bool
 
 
 class Loaded(Feed):
-    """What these feeds share."""
+    """What these feeds share.
 
-    is_eager = False
+    The first batch of each shape is checked alone. If it needed no padding, later ones like it
+    are checked together, just before their dispatch.
+    """
+
+    is_eager, _seconds_per_read = False, 0.0
 
     def __init__(self, intake: Intake) -> None:
-        self._intake, self._stacks = intake, dict[Any, _Stack]()
-        self._latest = self._batch(0)
+        self._intake, self._stacks, self._known = intake, Stacks(), dict[Any, Any]()
+        self._latest = self._checked(0, *self._read(0))
         self._example = self._latest[0]
         self.rows, steps = intake.shape(self._example)
         self.size = self.rows * steps
 
     @abc.abstractmethod
-    def _batch(self, step: int) -> tuple[Any, State]:
-        """The checked batch of this step, and its state."""
+    def _read(self, step: int) -> tuple[Any, State]:
+        """The batch of this step, and its state."""
 
-    def _goes_on(self, step: int) -> bool:
-        """Begin on this step's batch, and tell whether it may join the steps before it."""
+    @abc.abstractmethod
+    def _checked(self, step: int, batch: Any, state: State) -> tuple[Any, State]:
+        """The same, checked and padded. An error tells where they came from."""
+
+    def _goes_on(self, step: int, is_last: bool) -> bool:
+        """Begin on this step's batch, and tell whether it may follow the others without a pause."""
         return True
 
     def pieces(self, step: int, count: int, is_busy: Callable[[], bool]) -> Iterator[Piece]:
-        """Batches wait for others of their shape only while the device has work enough."""
-        began, held, stack = time.monotonic(), None, None
+        for held in self._groups(range(step, step + count), is_busy):
+            arrays = held.stack.arrays, np.int32(held.slot - held.steps.start)
+            sound, error = self._sound(held)
+            if sound:
+                self._latest = held.stack.at(held.slot + sound - 1)
+                yield Piece(arrays, sound)
+            if error:
+                raise error
+
+    def _groups(self, steps: range, is_busy: Callable[[], bool]) -> Iterator[_Held]:
+        """A batch waits for others of its shape while the device has work, or has just had some."""
+        began = sent = time.monotonic()
+        held, is_alone = None, jax.process_count() == 1  # Several must dispatch alike.
         try:
-            for k in range(step, step + count):
-                self._latest = self._batch(k)
-                before, stack = stack, self._stacked(self._latest)
-                if held and stack is not before:
+            for step in steps:
+                stack, is_checked = self._stacked(step)
+                if held and stack is not held.stack:
                     yield held
                     held = None
-                offset = np.int32(stack.count - 1 - k)
-                held = Piece((stack.arrays, offset), held.count + 1 if held else 1)
-                is_full = stack.count == stack.room or k + 1 == step + count
-                if self.is_eager or is_full or not is_busy():
+                held = held or _Held(stack, stack.count - 1, range(step, step), True)
+                own = range(held.steps.start, step + 1)
+                held, now = (
+                    _Held(stack, held.slot, own, held.is_checked and is_checked),
+                    time.monotonic(),
+                )
+                is_last = step == steps[-1] or (is_alone and now - began > _MOST_SECONDS)
+                by_next = now + self._seconds_per_read - sent
+                is_due = is_alone and by_next > _LEAST_SECONDS and not is_busy()
+                if self.is_eager or is_last or is_due or stack.count == stack.room:
                     yield held
-                    held = None
-                is_late = time.monotonic() - began > _MOST_SECONDS and jax.process_count() == 1
-                if not self._goes_on(k + 1) or is_late:
+                    held, sent = None, time.monotonic()
+                now, goes_on = time.monotonic(), self._goes_on(step + 1, is_last)
+                self._seconds_per_read = time.monotonic() - now
+                if is_last or not goes_on:
                     break
         except (Exception, KeyboardInterrupt):
-            yield from filter(None, [held])
+            yield from [held] if held else []
             raise
-        yield from filter(None, [held])
+        yield from [held] if held else []
+
+    def _stacked(self, step: int) -> tuple[Stack, bool]:
+        """The stack that now ends with this step's batch, and whether that has been checked."""
+        given = Flat.of(batch := self._read(step))
+        if kind := self._known.get(given.kind):
+            return self._stacks.add(Flat(given.leaves, kind)), False
+        checked = Flat.of(self._checked(step, *batch))
+        if given.stacks_as(checked):
+            self._known[given.kind] = checked.kind
+        return self._stacks.add(checked), True
+
+    def _sound(self, held: _Held) -> tuple[int, ValueError | None]:
+        """The number of batches before the first that has bad values, and its error."""
+        stack, slot, steps, is_checked = held
+        if is_checked or self._intake.are_sound(stack.at(slice(slot, slot + len(steps)))[0]):
+            return len(steps), None
+        for i, step in enumerate(steps):
+            try:
+                self._checked(step, *stack.at(slot + i))
+            except ValueError as error:
+                return i, error
+        return len(steps), None
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         stacked, offset = arrays
@@ -107,18 +137,6 @@ class Loaded(Feed):
 
     def example(self) -> Any:
         return self._example
-
-    def _stacked(self, batch: Any) -> _Stack:
-        """The stack that now ends with this batch."""
-        leaves, structure = jax.tree.flatten(batch)
-        kind = structure, *((x.shape, x.dtype) for x in leaves)
-        stack = self._stacks.pop(kind, None) or _Stack(leaves, structure)
-        stack.add(leaves)
-        if len(self._stacks) == _OPEN_STACKS:
-            self._stacks.clear()
-        if stack.count < stack.room:
-            self._stacks[kind] = stack
-        return stack
 
 
 class FromReader(Loaded):
@@ -141,14 +159,18 @@ class FromReader(Loaded):
     def ends_pass(self, step: int) -> bool:
         return self.reader.ends_pass(step)
 
-    def _batch(self, step: int) -> tuple[Any, State]:
-        batch, reader = self.reader.read(step), self.reader
-        with located(f"In {reader.position(step)}"):
-            batch, state = self._intake.checked(batch, self._intake.state)
-        return self._intake.padded(batch, state, reader.place(step).batches == reader.length, step)
+    def _read(self, step: int) -> tuple[Any, State]:
+        return self.reader.read(step), self._intake.state
 
-    def _goes_on(self, step: int) -> bool:
+    def _checked(self, step: int, batch: Any, state: State) -> tuple[Any, State]:
+        with located(f"In {self.reader.position(step)}"):
+            batch, state = self._intake.checked(batch, state)
+        return self._intake.padded(batch, state, self.reader.is_last(step), step)
+
+    def _goes_on(self, step: int, is_last: bool) -> bool:
         self.reader.look_ahead(step)
+        if is_last:
+            self.reader.protect(step)
         return not (self._pauses and self.ends_pass(step))
 
 
@@ -157,21 +179,23 @@ class MappedRows(Loaded):
 
     def __init__(self, intake: Intake, data: tuple[Any, State], order: Order) -> None:
         self._order, self.per_pass = order, order.per_pass
-        self._read = functools.lru_cache(1)(functools.partial(_shuffled_rows, data, order))
+        self._rows = functools.lru_cache(1)(functools.partial(_shuffled_rows, data, order))
         super().__init__(intake)
 
-    def _batch(self, step: int) -> tuple[Any, State]:
-        batch = self._read(step)
+    def _read(self, step: int) -> tuple[Any, State]:
+        return self._rows(step)
+
+    def _checked(self, step: int, batch: Any, state: State) -> tuple[Any, State]:
         try:
-            return self._intake.checked(*batch)
+            return self._intake.checked(batch, state)
         except ValueError:
             for i, row in enumerate(self._order.rows(step, 1)[0]):
                 with located(f"In row {row} of data, taken as a batch of its own"):
-                    self._intake.checked(*jax.tree.map(lambda x, i=i: x[i : i + 1], batch))
+                    self._intake.checked(*jax.tree.map(lambda x, i=i: x[i : i + 1], (batch, state)))
             raise
 
-    def _goes_on(self, step: int) -> bool:
-        self._read(step)
+    def _goes_on(self, step: int, is_last: bool) -> bool:
+        self._rows(step)
         return True
 
 
@@ -184,22 +208,24 @@ class MappedStream(Loaded):
     """The batches that `Stream` would give, read in the same way."""
 
     def __init__(self, intake: NetworkIntake, data: tuple[Any, State], chunk: int) -> None:
-        self._data, self._plan = data, StreamPlan(intake, data[0], chunk)
+        self._plan = StreamPlan(intake, data[0], chunk)
+        self._data = data[0]._replace(lengths=self._plan.lengths), data[1]
         self.per_pass, self.memory = self._plan.per_pass, self._plan.memory
         super().__init__(intake)
 
     def remarks(self, steps: int) -> list[str]:
         return self._plan.remarks(steps)
 
-    def _batch(self, step: int) -> tuple[Any, State]:
-        (batch, state), chunk = self._data, self._plan.chunk
-        first = step % self.per_pass * chunk
-        with located(f"In the steps of data from {first} on"):
-            batch, state = self._intake.checked(
-                time_slice(batch, slice(None), slice(first, first + chunk)), state
-            )
-        batch = padded(batch, len(self._plan.lengths), chunk, True)
-        return self._plan.with_resets(batch, first == 0 and state is None), state
+    def _read(self, step: int) -> tuple[Any, State]:
+        (batch, state), first = self._data, step % self.per_pass * self._plan.chunk
+        part = time_slice(batch, slice(None), slice(first, first + self._plan.chunk))
+        return self._plan.with_resets(part, first == 0 and state is None), state
+
+    def _checked(self, step: int, batch: Any, state: State) -> tuple[Any, State]:
+        chunk = self._plan.chunk
+        with located(f"In data, counting from time step {step % self.per_pass * chunk}"):
+            batch, state = self._intake.checked(batch, state)
+        return padded(batch, len(self._plan.lengths), chunk, True), state
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:
         def carried(batch: Any, state: State) -> Any:

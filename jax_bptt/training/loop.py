@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from jax_bptt.engine.precision import float_dtype
@@ -15,6 +14,7 @@ from jax_bptt.layers.contexts import Params
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training.feeds import Feed
 from jax_bptt.training.optimizers import select
+from jax_bptt.training.stacks import IN_FLIGHT
 from jax_bptt.training.trainer import Info, Trainer, TrainState
 
 MOST_STEPS = 4096
@@ -39,12 +39,13 @@ class Trend(NamedTuple):
     recent: tuple[Params, Array]
     best: tuple[Params, Array]
 
-    def after(self, train: TrainState, info: Info) -> "Trend":
+    def after(self, now: tuple[Any, Array], info: Info) -> "Trend":
+        """`now` has the weights that the step saw, and its number."""
         loss, counts = info.loss.astype(self.mean.dtype), info.finite & (info.grad_norm > 0)
         mean = jnp.where(jnp.isinf(self.mean), loss, 0.9 * self.mean + 0.1 * loss)
-        mean, now = jnp.where(counts, mean, self.mean), (train.learned, train.step)
-        recent = _replaced(counts & (loss <= self.mean), now, self.recent)
-        best = _replaced(counts & (loss <= self.least), now, self.best)
+        mean = jnp.where(counts, mean, self.mean)
+        recent = select(counts & (loss <= self.mean), now, self.recent)
+        best = select(counts & (loss <= self.least), now, self.best)
         return Trend(mean, jnp.minimum(self.least, mean), recent, best)
 
 
@@ -68,21 +69,33 @@ class LoopState(NamedTuple):
     trend: Trend
 
 
-class Flight(NamedTuple):
-    """Dispatches that may still be running: the state after them, and what each records."""
+class _Carry(NamedTuple):
+    """A `LoopState` that has slots of `copies` in place of its three sets of earlier weights.
+
+    A step then copies the weights once, to a free slot, however many of the three they become.
+    `slot` is that of the present weights.
+    """
 
     state: LoopState
+    copies: Params
+    slot: Array
+
+
+class Flight(NamedTuple):
+    """Dispatches that may still be running: the carry after them, and what each records."""
+
+    carry: _Carry
     results: tuple[tuple[Any, Any], ...]
 
     @property
     def is_whole(self) -> bool:
-        """The next dispatch uses up the state."""
-        return not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+        """The next dispatch uses up the carry."""
+        return not any(x.is_deleted() for x in jax.tree.leaves(self.carry))
 
     def landed(self) -> tuple[LoopState, np.ndarray]:
         """Wait for the state, and for the loss and gradient norm of each step as a row."""
-        rows = [np.asarray(records)[: int(done)] for done, records in self.results]
-        return self.state, np.concatenate(rows)
+        state = _as_state(self.carry)
+        return state, np.concatenate([np.asarray(x)[: int(done)] for done, x in self.results])
 
 
 class Loop:
@@ -102,17 +115,17 @@ class Loop:
 
     def advance(self, state: LoopState, step: int, count: int) -> Iterator[Flight]:
         """Dispatch up to `count` steps from `step`, in one piece or in several."""
-        flight = Flight(_copied(state), ())
+        flight = Flight(_as_carry(state), ())
 
         def is_busy() -> bool:
-            """Whether a dispatch waits behind another. All processes must give the same answer."""
-            if jax.process_count() > 1:
-                return True
+            """Whether a dispatch waits behind another."""
             return len(flight.results) > 1 and not flight.results[-2][0].is_ready()
 
         for arrays, steps in self.feed.pieces(step, min(count, MOST_STEPS), is_busy):
-            state, *result = self._compiled(flight.state, arrays, np.int32(steps))
-            yield (flight := Flight(state, (*flight.results, tuple(result))))
+            carry, *result = self._compiled(flight.carry, arrays, np.int32(steps))
+            yield (flight := Flight(carry, (*flight.results, tuple(result))))
+            if len(flight.results) > IN_FLIGHT:
+                flight.results[-IN_FLIGHT - 1][0].block_until_ready()
 
     def loss_until(self, last: int) -> Callable[[Params], float]:
         """The loss of any weights, summed over the batches of ten steps that have been taken."""
@@ -128,45 +141,59 @@ class Loop:
         return lambda w: sum(float(evaluate(w, self.feed.again(k), np.int32(k))) for k in steps)
 
 
+def _earlier(state: LoopState) -> list[Any]:
+    return [state.good, state.trend.recent[0], state.trend.best[0]]
+
+
+def _with_earlier(state: LoopState, good: Any, recent: Any, best: Any) -> LoopState:
+    trend = state.trend
+    trend = trend._replace(recent=(recent, trend.recent[1]), best=(best, trend.best[1]))
+    return jax.tree.map(jnp.copy, state._replace(good=good, trend=trend))
+
+
 @jax.jit
-def _copied(state: LoopState) -> LoopState:
-    """The loop works in place, and others may hold the arrays that it starts from."""
-    return jax.tree.map(jnp.copy, state)
+def _as_carry(state: LoopState) -> _Carry:
+    """The loop works in place, so this and `_as_state` share no array with their argument."""
+    copies = jax.tree.map(lambda *x: jnp.stack(x), state.train.learned, *_earlier(state))
+    present, *slots = jnp.arange(4, dtype=jnp.int32)
+    return _Carry(_with_earlier(state, *slots), copies, present)
 
 
-def _replaced(condition: Array, new: Any, old: Any) -> Any:
-    """`select` for weights. On a CPU a loop of at most one round spares reading the old ones."""
+@jax.jit
+def _as_state(carry: _Carry) -> LoopState:
+    def weights(slot: Array) -> Params:
+        return jax.tree.map(lambda x: x[slot], carry.copies)
 
-    def by_loop(condition: Array, new: Any, old: Any) -> Any:
-        new = optax.tree.cast_like(new, old)
-        return lax.while_loop(
-            lambda x: x[0], lambda _: (jnp.asarray(False), new), (condition, old)
-        )[1]
-
-    return lax.platform_dependent(condition, new, old, cpu=by_loop, default=select)
+    return _with_earlier(carry.state, *map(weights, _earlier(carry.state)))
 
 
 def _run(
-    trainer: Trainer, feed: Feed, state: LoopState, arrays: Any, count: Array
-) -> tuple[LoopState, Array, Array]:
-    def goes_on(carry: Any) -> Array:
-        state, done, *_ = carry
+    trainer: Trainer, feed: Feed, carry: _Carry, arrays: Any, count: Array
+) -> tuple[_Carry, Array, Array]:
+    def goes_on(so_far: Any) -> Array:
+        (state, *_), done, _ = so_far
         stopped = trainer.has_stopped(state.train) & feed.is_constant
         return (done < count) & (state.failures < MOST_FAILURES) & ~stopped
 
-    def step(carry: Any) -> Any:
-        (train, memory, good, failures, skipped, trend), done, records = carry
-        update = functools.partial(trainer.update, train)
-        new, info = feed.feed(update, arrays, train.step, memory)
+    def step(so_far: Any) -> Any:
+        ((train, memory, good, failures, skipped, trend), copies, slot), done, records = so_far
+        new, info = feed.feed(functools.partial(trainer.update, train), arrays, train.step, memory)
         carried = None if memory is None else info.state
-        memory = select(info.finite, carried, memory)
-        good = _replaced(info.finite, train.learned, good)
+        memory, good = select(info.finite, (carried, slot), (memory, good))
         failed = (~info.finite).astype(jnp.int32)
         counts = (failures + 1) * failed, skipped + failed
-        state = LoopState(new, memory, good, *counts, trend.after(train, info))
-        record = jnp.stack([x.astype(records.dtype) for x in (info.loss, info.grad_norm)])
-        return state, done + 1, lax.dynamic_update_index_in_dim(records, record, done, 0)
+        state = LoopState(new, memory, good, *counts, trend.after((slot, train.step), info))
 
-    wide = float_dtype(state.good).itemsize > 4
+        slots = jnp.arange(4, dtype=jnp.int32)
+        free = lax.argmin((slots[:, None] == jnp.stack(_earlier(state))[None]).any(1), 0, jnp.int32)
+        copies = jax.tree.map(lambda x, w: _put(x, w, free), copies, new.learned)
+        record = jnp.stack([x.astype(records.dtype) for x in (info.loss, info.grad_norm)])
+        return _Carry(state, copies, free), done + 1, _put(records, record, done)
+
+    wide = float_dtype(carry.copies).itemsize > 4
     records = jnp.zeros((MOST_STEPS, 2), jnp.float64 if wide else jnp.float32)
-    return lax.while_loop(goes_on, step, (state, jnp.zeros_like(count), records))
+    return lax.while_loop(goes_on, step, (carry, jnp.zeros_like(count), records))
+
+
+def _put(table: Array, row: Array, index: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(table, row, index, 0)

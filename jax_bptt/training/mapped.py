@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-LARGE_BYTES = 2**25
+LARGE_BYTES, _RESIDENT_BYTES = 2**25, 2**27
 
 
 class Windows(np.lib.mixins.NDArrayOperatorsMixin):
@@ -71,11 +71,12 @@ def is_mapped(tree: Any) -> bool:
 def take(x: Any, index: Any) -> np.ndarray:
     """A copy of a part of an array.
 
-    A file's pages would count as the process's memory until the system needs them, so they
+    A large file's pages would count as the process's memory until the system needs them, so they
     are handed back. That would lose the changes to a map that is copied on write.
     """
-    part, file = np.array(x[index]), _file_of(x)
-    if file is not None and file.mode != "c" and file.nbytes > LARGE_BYTES:
+    part = x[index] if isinstance(x, Windows) else np.asarray(x)[index]
+    part, file = np.require(part, requirements="O"), _file_of(x)
+    if file is not None and file.mode != "c" and file.nbytes > _RESIDENT_BYTES:
         with contextlib.suppress(AttributeError, OSError):  # Not every system can.
             file.base.madvise(mmap.MADV_DONTNEED)
     return part

@@ -84,7 +84,7 @@ class Parts:
                 batch, state = intake.checked(reader.read(step), intake.state)
             (rows, steps), is_last = (
                 intake.shape(batch),
-                reader.place(step).batches == reader.length,
+                reader.is_last(step),
             )
             where = slice(first, first := first + rows), slice(0, steps)
             yield Part(*intake.padded(batch, state, is_last), where)

@@ -47,7 +47,8 @@ class Reader:
     """A loader's batches by their steps, which must be asked for in order.
 
     It reads in the caller's thread, so a loader needs no locks, and random numbers are drawn in
-    the same order in every run. Batches are copied, because a loader may refill its arrays.
+    the same order in every run. A loader may refill its arrays, so a training batch holds only
+    until the next is read, unless it is one of the first few or is protected.
 
     Args:
         loader: anything that can be iterated again and again.
@@ -79,7 +80,7 @@ class Reader:
         self._batches, self._places = dict[int, Any](), dict[int, Place]()
 
     def read(self, step: int) -> Any:
-        """The batch of this step. The first few and the latest two can be read again."""
+        """The batch of this step. The first few and the latest can be read again."""
         while step >= self._step:
             if self._error is not None:
                 raise self._error
@@ -90,6 +91,15 @@ class Reader:
         """Read this step's batch now, unless it starts a pass. An error waits for `read`."""
         if step == self._step and self._iterator is not None and self._error is None:
             self._try_next(deferred)
+
+    def protect(self, step: int) -> None:
+        """Copy this step's batch, if it has been read."""
+        if step in self._batches:
+            self._batches[step] = jax.tree.map(np.array, self._batches[step])
+
+    def is_last(self, step: int) -> bool:
+        """Whether its batch is the last of a pass, by the loader's length."""
+        return self._places[step].batches == self.length
 
     def ends_pass(self, step: int) -> bool:
         """Whether a pass is complete after so many steps, as far as it has looked ahead."""
@@ -128,6 +138,7 @@ class Reader:
         while step < steps:
             self.read(step)
             self.look_ahead(step := step + 1)
+            self.protect(step)
             pause(step)
             if last and last.usual and self.ends_pass(step) and step < steps:
                 if self._place.digest != last.usual:
@@ -158,6 +169,7 @@ class Reader:
         self._step, self._place, self._error = steps, last, None
         self._batches, self._places = {}, {0: self._places[0], steps - 1: last}
         self.look_ahead(steps)
+        self.protect(steps)
 
     def _skip_passes(self, count: int) -> int:
         whole = self._place
@@ -190,7 +202,7 @@ class Reader:
             error.add_note(f"It was raised in reading {self.position(self._step)}.")
             raise
         try:
-            batch = jax.tree.map(np.array, self._arrays(given))
+            batch = self._arrays(given)
         except (ValueError, TypeError, RuntimeError) as error:
             raise ValueError(f"In {self.position(self._step)}: {error}") from None
         self._keep(batch)
@@ -200,7 +212,9 @@ class Reader:
         digest = digest_of_arrays([place.digest, batch]) if self._digests else ""
         self._place = self._places[step] = place._replace(batches=place.batches + 1, digest=digest)
         self._batches[step], self._step = batch, step + 1
-        for kept, old in (self._batches, step - 2), (self._places, step - _PLACES_KEPT):
+        if step <= FIRST_STEPS or not self._trains:
+            self.protect(step)
+        for kept, old in (self._batches, step - 1), (self._places, step - _PLACES_KEPT):
             if old > FIRST_STEPS:
                 kept.pop(old, None)
 

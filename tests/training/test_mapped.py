@@ -94,7 +94,7 @@ def test_windows_that_are_cut_on_demand_serve_as_arrays(monkeypatch):
 
 
 def test_changes_to_a_map_that_is_copied_on_write_are_kept(tmp_path):
-    inputs = mapped(tmp_path / "u", np.zeros((3000, 1500, 2), np.float32), "c")
+    inputs = mapped(tmp_path / "u", np.zeros((3000, 6000, 2), np.float32), "c")
     inputs[:2] = 1
     fit(jb.Batch(inputs, inputs[..., :1]), steps=2, batch_size=1)
     assert inputs[:2].all()
