@@ -8,6 +8,8 @@ nav:
   - Layers: layers.md
   - Networks and batches: networks.md
   - Training: training.md
+  - Loaders and large data: data.md
+  - Recipes: recipes.md
   - Ways to the gradient: methods.md
   - Identifying a machine: identification.md
   - Looking inside a network: analysis.md

@@ -39,22 +39,14 @@ def main():
     rate = optax.cosine_decay_schedule(1e-2, updates)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate))
     many = functools.partial(problems, count=500)
-    run = jb.fit(
-        model,
-        problems,
-        optimizer,
-        updates,
-        key_train,
-        validation=many(key_valid),
-        params=(gru, *rest),
-    )
+    valid, params = many(key_valid), (gru, *rest)
+    run = jb.fit(model, problems, optimizer, updates, key_train, validation=valid, params=params)
     test = many(key_test)
-    answers = model.apply(run.params, test.inputs)[0]
+    answers = jb.predict(model, run.params, test)
     print(f"Test mean squared error {jnp.mean((answers - test.targets) ** 2):.5f}")
 
     curve, scatter = common.panels(2)
-    common.plot_history(curve, run.history, "half the squared error")
-    curve.set_yscale("log")
+    run.history.plot(curve).set_ylabel("half the squared error")
     scatter.plot(test.targets, answers, ".", markersize=3)
     scatter.set(xlabel="true sum", ylabel="the network's answer", title="Test problems")
     common.save_picture(args.picture)

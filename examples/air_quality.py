@@ -62,8 +62,8 @@ def main():
             jb.fit(MODEL, data, optimizer, steps, jax.random.key(seed), None, 64, held)
             for seed in range(seeds)
         )
-        inputs = batch(y, calendar, test, True).inputs
-        forecasts[name] = [MODEL.apply(run.params, inputs)[0][:, PAST:] for run in runs]
+        future = batch(y, calendar, test, True)
+        forecasts[name] = [jb.predict(MODEL, run.params, future)[:, PAST:] for run in runs]
 
     # All are scored on the same hours: those that are measured and that all can forecast.
     scored = ~np.isnan(y[hours] + y[hours - 24] + y[hours - WEEK])

@@ -49,8 +49,7 @@ def main():
     print(f"\n{len(text):,} characters; {bits:.2f} bits for each of the last tenth")
 
     curve, page = common.panels(2)
-    common.plot_history(curve, run.history, "nats per character")
-    curve.set_ylim(0.5, 3)
+    run.history.plot(curve).set(ylabel="nats per character", ylim=(0.5, 3))
     prompt, samples = parts[1][None, :PROMPT], []
     for temperature in (0.4, 0.8):
         new = jb.generate(model, run.params, prompt, 300, jax.random.key(0), temperature)

@@ -18,14 +18,6 @@ def panels(count):
     return plt.subplots(1, count, figsize=size, layout="constrained", squeeze=False)[1][0]
 
 
-def plot_history(ax, history, label):
-    ax.plot(history.loss, color="0.75", linewidth=0.6, label="training batches")
-    if len(history.validation_loss):
-        ax.plot(history.validation_step, history.validation_loss, label="validation")
-    ax.set(xlabel="update", ylabel=label)
-    ax.legend(loc="upper right")
-
-
 def save_picture(path):
     plt.savefig(path, dpi=90)
     print(f"Saved {path}")

@@ -34,7 +34,7 @@ def train_and_predict(train, test, seed, steps):
     )
     optimizer = optax.adamw(optax.cosine_decay_schedule(5e-3, steps), weight_decay=0.1)
     run = jb.fit(MODEL, train, optimizer, steps, jax.random.key(seed), jb.losses.cross_entropy, 32)
-    return run, np.array(MODEL.apply(run.params, test.inputs, lengths=test.lengths)[0].argmax(1))
+    return run, jb.predict(MODEL, run.params, test).argmax(1)
 
 
 def cross_validate(data, steps):
@@ -64,8 +64,7 @@ def main():
     print(f"Mean test accuracy {confusion.trace() / confusion.sum():.1%}")
 
     curve, table = common.panels(2)
-    common.plot_history(curve, run.history, "cross-entropy")
-    curve.set_yscale("log")
+    run.history.plot(curve).set_ylabel("cross-entropy")
     table.imshow(confusion > 0, cmap="Blues", vmax=4, extent=(0.5, 9.5, 9.5, 0.5))
     for speaker, guess in np.argwhere(confusion):
         table.text(

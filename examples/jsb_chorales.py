@@ -83,10 +83,8 @@ def main():
     print(f"Test {score:.3f}, after {time.perf_counter() - began:.0f} s")
 
     curve, roll = common.panels(2)
-    common.plot_history(curve, run.history, "nats per step")
-    curve.set_ylim(6, 12)
-    length = test.lengths[0]
-    chances = jax.nn.sigmoid(model.apply(run.params, test.inputs[:1, :length])[0][0])
+    run.history.plot(curve).set(ylabel="nats per step", ylim=(6, 12))
+    chances = jax.nn.sigmoid(jb.predict(model, run.params, test)[0, : test.lengths[0]])
     image = roll.imshow(chances.T, origin="lower", aspect="auto", cmap="Blues", vmin=0, vmax=1)
     roll.set(xlabel="step", ylabel="piano key", ylim=(30, 80), title="Predictions for a test piece")
     roll.figure.colorbar(image, label="predicted probability")

@@ -84,7 +84,7 @@ PAGES = [
 def test_the_code_of_each_page_runs(page, tmp_path):
     script = "\n".join(code_blocks(page))
     for peer in re.findall(
-        r"^(?:import|from) (torch|flax|equinox|onnxruntime)", script, re.MULTILINE
+        r"^(?:import|from) (torch|flax|equinox|grain|onnxruntime)", script, re.MULTILINE
     ):
         pytest.importorskip(peer)
     run_python("-c", script, cwd=tmp_path)
