@@ -26,7 +26,7 @@ from jax_bptt.methods.rtrl import RTRL
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.generation import generate
 from jax_bptt.network.model import Network
-from jax_bptt.training.batching import pad, windows
+from jax_bptt.training.data.batching import pad, windows
 from jax_bptt.training.fit import fit
 from jax_bptt.training.inference import predict, score
 from jax_bptt.training.levenberg import levenberg_marquardt

@@ -7,8 +7,10 @@ on the device. They run in `fit`'s callback, so that the two take turns and drif
 """
 
 import argparse
+import itertools
 import tempfile
 import time
+from functools import partial, reduce
 from pathlib import Path
 
 import grain
@@ -34,17 +36,9 @@ JOBS = [
 ]
 
 
-class Slices(torch.utils.data.Dataset):
-    """Whole batches at a time, which spares torch stacking their rows."""
-
-    def __init__(self, pairs):
-        self.pairs = pairs
-
-    def __len__(self):
-        return len(self.pairs)
-
-    def __getitem__(self, i):
-        return self.pairs[i]
+def problem(rows, steps, features):
+    random = np.random.default_rng(0)
+    return tuple(random.standard_normal((rows, steps, n), np.float32) for n in (features, 1))
 
 
 def sources(inputs, targets, rows, folder):
@@ -57,7 +51,7 @@ def sources(inputs, targets, rows, folder):
         "Arrays": {"data": (inputs, targets), "batch_size": rows},
         "File": {"data": (mapped, targets), "batch_size": rows},
         "List": {"data": pairs},
-        "torch, by batch": {"data": torch.utils.data.DataLoader(Slices(pairs), None, True)},
+        "torch, by batch": {"data": torch.utils.data.DataLoader(pairs, None, shuffle=True)},
         "torch, by row": {"data": torch.utils.data.DataLoader(each_row, rows, shuffle=True)},
         "grain, by batch": {"data": grain.MapDataset.source(pairs).shuffle(0)},
     }
@@ -97,23 +91,77 @@ def bare_steps(model, batch):
     return lambda count: jax.block_until_ready(run(state, batch, count))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--brief", action="store_true", help="tiny shapes")
-    brief, random = parser.parse_args().brief, np.random.default_rng(0)
-    print(timing.hardware())
-    torch.set_num_threads(1)  # Its idle threads would spin on the cores that train.
-    for i, (cell, rows, steps, features) in enumerate([(jb.GRU(2), 2, 3, 1)] if brief else JOBS):
-        model, shape = jb.Network(cell, jb.Dense(1)), (BATCHES * rows, steps)
-        inputs, targets = (random.standard_normal((*shape, n), np.float32) for n in (features, 1))
+def kinds_of_data(jobs, turns):
+    for i, (cell, rows, steps, features) in enumerate(jobs):
+        model = jb.Network(cell, jb.Dense(1))
+        inputs, targets = problem(BATCHES * rows, steps, features)
         bare = bare_steps(model, jax.device_put(jb.Batch(inputs[:rows], targets[:rows])))
         with tempfile.TemporaryDirectory() as folder:
             kinds = sources(inputs, targets, rows, Path(folder))
-            ratios = [over_bare(model, x, bare, 2 if brief else 10) for x in kinds.values()]
+            cells = [f"{over_bare(model, x, bare, turns):.2f}{alone(x)}" for x in kinds.values()]
         if not i:
             timing.print_row("Cell, rows x steps x features", "Bare ms", *kinds, header=True)
         name = f"{type(cell).__name__}({cell.size}), {rows} x {steps} x {features}"
-        timing.print_row(name, min(seconds(lambda: bare(20)) for _ in range(5)) * 50, *ratios)  # noqa: B023
+        timing.print_row(name, timing.milliseconds({"": partial(bare, 50)}, 3)[""] / 50, *cells)
+
+
+def alone(options):
+    """The milliseconds that a loader itself takes for a batch."""
+    if isinstance(loader := options["data"], tuple | list):
+        return ""
+    return f" ({1e3 * seconds(lambda: sum(1 for _ in loader)) / BATCHES:.2f})"
+
+
+def other_ways(cell, rows, steps, features, turns):
+    model, (inputs, targets) = (
+        jb.Network(cell, jb.Dense(1)),
+        problem(BATCHES * rows, steps, features),
+    )
+    params, first = model.init(KEY, features), jb.Batch(inputs[:rows], targets[:rows])
+    options = {"data": (inputs, targets), "batch_size": rows, "params": params}
+    objective = lambda params, batch, key: jb.evaluate(model, params, batch, key=key)  # noqa: E731
+    ratio = over_bare(objective, options, bare_steps(model, jax.device_put(first)), turns)
+    print(f"An objective, from arrays: {ratio:.2f} times the bare steps")
+
+    lengths = np.random.default_rng(0).integers(steps // 4 + 1, 2 * steps, 40)
+    batches = [problem(rows, n, features) for n in lengths]
+    trainer = jb.trainer(model, OPTIMIZER)
+    state, step = trainer.init(params), jax.jit(lambda *x: trainer.step(*x)[0])
+    on_device = itertools.cycle(jax.device_put(batches))
+
+    def one_by_one(count):
+        jax.block_until_ready(reduce(step, itertools.islice(on_device, count), state))
+
+    theirs = seconds(lambda: one_by_one(len(batches)))
+    ours = seconds(lambda: jb.fit(model, batches, OPTIMIZER, epochs=1))
+    ratio = over_bare(model, {"data": batches}, one_by_one, 6 * turns)
+    print(
+        f"{len(set(lengths))} lengths: {ratio:.2f} times a jitted step for each length. "
+        f"The first pass takes {ours:.1f} s against {theirs:.1f} s"
+    )
+
+    metrics = {"loss": jb.losses.squared_error}
+    for data in first, jb.Batch(inputs, targets):
+        ms = timing.milliseconds(
+            {
+                "predict": partial(jb.predict, model, params, data.inputs),
+                "apply": lambda data=data: np.asarray(model.apply(params, data.inputs)[0]),
+                "score": partial(jb.score, model, params, data, metrics),
+                "evaluate": lambda data=data: float(jb.evaluate(model, params, data)),
+            },
+            3,
+        )
+        print(f"{len(data.inputs)} rows:", ", ".join(f"{k} {x:.2f} ms" for k, x in ms.items()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--brief", action="store_true", help="tiny shapes")
+    jobs, turns = ([(jb.GRU(2), 2, 2, 1)], 2) if parser.parse_args().brief else (JOBS, 12)
+    print(timing.hardware())
+    torch.set_num_threads(1)  # Its idle threads would spin on the cores that train.
+    kinds_of_data(jobs, turns)
+    other_ways(*jobs[:2][-1], turns)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Init/step pairs, the fit loop and saving."""
+"""Init/step pairs, the fit loop, and predictions and scores in batches."""

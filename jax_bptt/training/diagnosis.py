@@ -11,7 +11,7 @@ import optax
 from jax_bptt.layers.contexts import Params, State
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.objective import Objective
-from jax_bptt.training.feeds import Feed
+from jax_bptt.training.data.feeds import Feed
 from jax_bptt.training.loop import Loop, LoopState
 from jax_bptt.training.progress import Progress
 from jax_bptt.training.run import Run

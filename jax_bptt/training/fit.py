@@ -16,17 +16,17 @@ from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Penalty
 from jax_bptt.network.scoring import Loss
 from jax_bptt.network.sharding import Devices
-from jax_bptt.training import sources
 from jax_bptt.training.checkpoints import Checkpoint, owning
-from jax_bptt.training.feeds import Feed
+from jax_bptt.training.data import sources
+from jax_bptt.training.data.feeds import Feed
+from jax_bptt.training.data.parts import Parts
+from jax_bptt.training.data.reader import Reader
 from jax_bptt.training.function import Function
 from jax_bptt.training.identity import Identity, data_settings
 from jax_bptt.training.inference import checked_metrics
 from jax_bptt.training.job import Job, Plan
 from jax_bptt.training.loop import Loop
-from jax_bptt.training.parts import Parts
 from jax_bptt.training.progress import Progress
-from jax_bptt.training.reader import Reader
 from jax_bptt.training.run import Run
 from jax_bptt.training.tasks import task_of
 from jax_bptt.training.trainer import Trainer, key_or_default

@@ -14,6 +14,7 @@ from jax_bptt.engine.precision import widened
 from jax_bptt.layers.contexts import Params
 from jax_bptt.network.objective import Evaluation, Totals
 from jax_bptt.network.sharding import Devices, as_mesh
+from jax_bptt.training.data.intake import rows_of
 
 Function = Callable[[Params, Any, Any], Array]
 
@@ -89,11 +90,6 @@ def takes_three(function: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return True
-
-
-def rows_of(batch: Any) -> int:
-    """The length of the first array that has one."""
-    return next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
 
 
 def _with_float_arrays(params: Params) -> Params:

@@ -17,12 +17,12 @@ from jax_bptt.engine.precision import full_precision, is_narrow, rounds_products
 from jax_bptt.layers.contexts import Params
 from jax_bptt.network.compiling import Own
 from jax_bptt.network.objective import Objective
-from jax_bptt.training import mapped
-from jax_bptt.training.feeds import Generated
-from jax_bptt.training.loaded import FromReader
+from jax_bptt.training.data import mapped
+from jax_bptt.training.data.feeds import Generated
+from jax_bptt.training.data.loaded import FromReader
+from jax_bptt.training.data.reader import FIRST_STEPS, Calls, Exhausted, Place, Reader
 from jax_bptt.training.loop import Loop
 from jax_bptt.training.progress import Progress
-from jax_bptt.training.reader import FIRST_STEPS, Calls, Exhausted, Place, Reader
 from jax_bptt.training.validation import Judge
 
 _OTHER_OPENING = "optimizer, loss, data or model (its first steps differ)"

@@ -16,11 +16,11 @@ from jax_bptt.network.compiling import Compiled
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Objective
 from jax_bptt.network.scoring import Loss
-from jax_bptt.training import sources
-from jax_bptt.training.finite import no_targets
+from jax_bptt.training.data import sources
+from jax_bptt.training.data.finite import no_targets
+from jax_bptt.training.data.intake import NetworkIntake
+from jax_bptt.training.data.parts import Parts
 from jax_bptt.training.function import FunctionObjective
-from jax_bptt.training.intake import NetworkIntake
-from jax_bptt.training.parts import Parts
 
 
 def predict(

@@ -15,9 +15,9 @@ from tqdm import tqdm
 from jax_bptt.layers.contexts import Params
 from jax_bptt.training import diagnosis
 from jax_bptt.training.checkpoints import Checkpoint, before_ending
+from jax_bptt.training.data.reader import Exhausted
 from jax_bptt.training.loop import Flight, Loop
 from jax_bptt.training.progress import Progress
-from jax_bptt.training.reader import Exhausted
 from jax_bptt.training.run import Diverged, History, Interrupted, Run
 from jax_bptt.training.validation import Judge
 

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax_bptt.engine.precision import float_dtype
 from jax_bptt.layers.contexts import Params
 from jax_bptt.network.sharding import replicate
-from jax_bptt.training.feeds import Feed
+from jax_bptt.training.data.feeds import Feed
+from jax_bptt.training.data.stacks import IN_FLIGHT
 from jax_bptt.training.optimizers import select
-from jax_bptt.training.stacks import IN_FLIGHT
 from jax_bptt.training.trainer import Info, Trainer, TrainState
 
 MOST_STEPS = 4096

@@ -10,9 +10,14 @@ from jax_bptt.files.saving import model_header
 from jax_bptt.layers.contexts import Params
 from jax_bptt.network.model import Network
 from jax_bptt.network.shapes import size_of
+from jax_bptt.training.data.intake import (
+    FunctionIntake,
+    NetworkIntake,
+    function_arrays,
+    network_arrays,
+)
 from jax_bptt.training.function import Function, FunctionObjective, takes_three
 from jax_bptt.training.inference import readers_of
-from jax_bptt.training.intake import FunctionIntake, NetworkIntake, function_arrays, network_arrays
 from jax_bptt.training.optimizers import Optimizer
 from jax_bptt.training.trainer import GradientTrainer, Trainer, trainer
 

@@ -10,13 +10,13 @@ import numpy as np
 from jax_bptt.layers.contexts import Params
 from jax_bptt.metrics import accuracy
 from jax_bptt.network.objective import Objective
-from jax_bptt.training.feeds import Feed
+from jax_bptt.training.data.feeds import Feed
+from jax_bptt.training.data.loaded import FromReader
+from jax_bptt.training.data.parts import Parts
+from jax_bptt.training.data.reader import Calls, Reader
 from jax_bptt.training.function import takes_three
 from jax_bptt.training.inference import Scorer
-from jax_bptt.training.loaded import FromReader
-from jax_bptt.training.parts import Parts
 from jax_bptt.training.progress import Progress
-from jax_bptt.training.reader import Calls, Reader
 
 _UNKNOWN_PASS, _UNKNOWN_BATCHES = 1000, 30
 

@@ -12,7 +12,8 @@ import pytest
 from helpers import KEY, assert_close, assert_equal, normal, random_batch, random_params
 
 import jax_bptt as jb
-from jax_bptt.training import feeds, job
+from jax_bptt.training import job
+from jax_bptt.training.data import feeds
 
 MODEL = jb.Network(jb.Elman(3), jb.Dense(1))
 PARAMS = random_params(MODEL, 2, dtype=np.float32)

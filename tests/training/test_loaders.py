@@ -12,7 +12,7 @@ from helpers import KEY, assert_close, assert_equal, normal, random_batch, rando
 
 import jax_bptt as jb
 from jax_bptt.training import job, loop
-from jax_bptt.training.padding import Padding
+from jax_bptt.training.data.padding import Padding
 
 MODEL = jb.Network(jb.Elman(3), jb.Dense(1))
 PARAMS = random_params(MODEL, 2, dtype=np.float32)

@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_close, assert_equal, normal, random_batch, run_python
 
 import jax_bptt as jb
-from jax_bptt.training import batching, sources
+from jax_bptt.training.data import batching, sources
 
 MODEL = jb.Network(jb.LearnedState(jb.Elman(3)), jb.Dropout(0.2), jb.Dense(1))
 DATA = random_batch(MODEL, 7, 10, 2, lengths=np.array([9, 2, 3, 6, 5, 1, 4]))

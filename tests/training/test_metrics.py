@@ -10,7 +10,7 @@ from helpers import assert_close, assert_equal, normal, random_batch, random_par
 
 import jax_bptt as jb
 from jax_bptt.metrics import absolute_error, accuracy
-from jax_bptt.training import parts
+from jax_bptt.training.data import parts
 
 MODEL = jb.Network(jb.GRU(3), jb.Dense(4))
 PARAMS = random_params(MODEL, 2, dtype=np.float32)

@@ -120,7 +120,7 @@ def test_divergence_gives_weights_in_the_users_form():
 
 
 def test_equinox_and_flax_models_are_their_own_params(tmp_path):
-    eqx, nnx = pytest.importorskip("equinox"), pytest.importorskip("flax.nnx")
+    eqx, nnx = (pytest.importorskip(x, exc_type=ImportError) for x in ("equinox", "flax.nnx"))
 
     def of_equinox(model, batch, key):
         return jnp.mean((jax.vmap(lambda x: model(x, key=key))(batch.inputs) - batch.targets) ** 2)

@@ -17,10 +17,9 @@ from jax_bptt.network import scoring, shapes
 from jax_bptt.network.batch import Batch, as_array, as_batch, is_concrete
 from jax_bptt.network.inputs import as_sequences, checked_shapes, checked_values
 from jax_bptt.network.model import Network
-from jax_bptt.training.finite import require_finite
-from jax_bptt.training.function import rows_of
-from jax_bptt.training.mapped import Windows
-from jax_bptt.training.padding import Padding
+from jax_bptt.training.data.finite import require_finite
+from jax_bptt.training.data.mapped import Windows
+from jax_bptt.training.data.padding import Padding
 
 _MANY_SHAPES = 20
 
@@ -197,6 +196,11 @@ class FunctionIntake:
 
 
 Intake = NetworkIntake | FunctionIntake
+
+
+def rows_of(batch: Any) -> int:
+    """The length of the first array of an objective's batch that has one."""
+    return next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
 
 
 def for_rows(state: State, rows: int) -> State:

@@ -14,9 +14,9 @@ from jax_bptt.layers.contexts import State, shape_of
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.shapes import size_of
 from jax_bptt.network.sharding import Devices, replicate
-from jax_bptt.training.intake import Intake, NetworkIntake, located
+from jax_bptt.training.data.intake import Intake, NetworkIntake, located
+from jax_bptt.training.data.padding import over_time, padded
 from jax_bptt.training.optimizers import select
-from jax_bptt.training.padding import over_time, padded
 
 Update = Callable[[Any, State], Any]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_bptt.layers.contexts import State, shape_of
 from jax_bptt.network.batch import Batch
-from jax_bptt.training.mapped import take
+from jax_bptt.training.data.mapped import take
 
 _LEAST_ROWS, _LEAST_STEPS = 8, 16
 

@@ -10,11 +10,11 @@ from jax import Array
 from jax_bptt.layers.contexts import State
 from jax_bptt.network.batch import Batch, checked_timing
 from jax_bptt.network.sharding import Devices
-from jax_bptt.training import feeds, loaded
-from jax_bptt.training.finite import require_targets
-from jax_bptt.training.intake import Intake, NetworkIntake, for_rows
-from jax_bptt.training.mapped import is_mapped
-from jax_bptt.training.reader import Calls, Reader
+from jax_bptt.training.data import feeds, loaded
+from jax_bptt.training.data.finite import require_targets
+from jax_bptt.training.data.intake import Intake, NetworkIntake, for_rows
+from jax_bptt.training.data.mapped import is_mapped
+from jax_bptt.training.data.reader import Calls, Reader
 
 MOST_MAPPED_BYTES = 2**32
 

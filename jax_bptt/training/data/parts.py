@@ -10,11 +10,11 @@ import numpy as np
 from jax_bptt.layers.contexts import Params, State
 from jax_bptt.network import shapes
 from jax_bptt.network.sharding import Devices, replicate
-from jax_bptt.training import sources
-from jax_bptt.training.intake import Intake, NetworkIntake, located
-from jax_bptt.training.mapped import is_mapped, take
-from jax_bptt.training.padding import time_slice
-from jax_bptt.training.reader import Reader
+from jax_bptt.training.data import sources
+from jax_bptt.training.data.intake import Intake, NetworkIntake, located
+from jax_bptt.training.data.mapped import is_mapped, take
+from jax_bptt.training.data.padding import time_slice
+from jax_bptt.training.data.reader import Reader
 
 _NUMBERS, _LEAST_WIDTH, _LEAST_ROWS, _LEAST_STEPS = 2**22, 32, 16, 1024
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_bptt.network.batch import Batch, as_array
-from jax_bptt.training.mapped import LARGE_BYTES, Windows, is_mapped
+from jax_bptt.training.data.mapped import LARGE_BYTES, Windows, is_mapped
 
 
 def pad(inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> Batch:

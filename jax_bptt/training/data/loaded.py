@@ -5,6 +5,7 @@ many in one call. JAX dispatches without waiting, so the host reads on while tho
 """
 
 import abc
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -15,12 +16,12 @@ import numpy as np
 from jax import Array, lax
 
 from jax_bptt.layers.contexts import State
-from jax_bptt.training.feeds import Feed, Order, Piece, StreamPlan, Update
-from jax_bptt.training.intake import Intake, NetworkIntake, located
-from jax_bptt.training.mapped import take
-from jax_bptt.training.padding import padded, time_slice
-from jax_bptt.training.reader import FIRST_STEPS, Calls, Reader
-from jax_bptt.training.stacks import Flat, Stack, Stacks
+from jax_bptt.training.data.feeds import Feed, Order, Piece, StreamPlan, Update
+from jax_bptt.training.data.intake import Intake, NetworkIntake, located
+from jax_bptt.training.data.mapped import take
+from jax_bptt.training.data.padding import padded, time_slice
+from jax_bptt.training.data.reader import FIRST_STEPS, Calls, Reader
+from jax_bptt.training.data.stacks import Flat, Stack, Stacks
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.003, 2.0
 
@@ -33,18 +34,56 @@ class _Held(NamedTuple):
     steps: range
     is_checked: bool
 
+    def with_next(self, is_checked: bool) -> "_Held":
+        steps = range(self.steps.start, self.steps.stop + 1)
+        return _Held(self.stack, self.slot, steps, self.is_checked and is_checked)
+
+
+class _Clock:
+    """When to dispatch. Several processes must dispatch alike, so they ignore the time."""
+
+    def __init__(self) -> None:
+        self._now = time.monotonic if jax.process_count() == 1 else float
+        self._began = self._sent = self._reading = 0.0
+
+    def start(self) -> None:
+        self._began = self._sent = self._now()
+
+    def has_sent(self) -> None:
+        self._sent = self._now()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        began = self._now()
+        yield
+        self._reading = self._now() - began
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a dispatch should not wait for another batch."""
+        return self._now() + self._reading - self._sent > _LEAST_SECONDS
+
+    @property
+    def is_late(self) -> bool:
+        """Whether a loader has slowed down so much that the run should pause sooner."""
+        return self._now() - self._began > _MOST_SECONDS
+
 
 class Loaded(Feed):
     """What these feeds share.
 
     The first batch of each shape is checked alone. If it needed no padding, later ones like it
     are checked together, just before their dispatch.
+
+    Attributes:
+        is_eager: whether each batch is dispatched before the next is read.
     """
 
-    is_eager, _seconds_per_read = False, 0.0
+    is_eager = False
 
     def __init__(self, intake: Intake) -> None:
         self._intake, self._stacks, self._known = intake, Stacks(), dict[Any, Any]()
+        self._clock = _Clock()
         self._latest = self._checked(0, *self._read(0))
         self._example = self._latest[0]
         self.rows, steps = intake.shape(self._example)
@@ -74,34 +113,28 @@ class Loaded(Feed):
 
     def _groups(self, steps: range, is_busy: Callable[[], bool]) -> Iterator[_Held]:
         """A batch waits for others of its shape while the device has work, or has just had some."""
-        began = sent = time.monotonic()
-        held, is_alone = None, jax.process_count() == 1  # Several must dispatch alike.
+        clock, waiting = self._clock, list[_Held]()
+        clock.start()
         try:
             for step in steps:
                 stack, is_checked = self._stacked(step)
-                if held and stack is not held.stack:
-                    yield held
-                    held = None
-                held = held or _Held(stack, stack.count - 1, range(step, step), True)
-                own = range(held.steps.start, step + 1)
-                held, now = (
-                    _Held(stack, held.slot, own, held.is_checked and is_checked),
-                    time.monotonic(),
-                )
-                is_last = step == steps[-1] or (is_alone and now - began > _MOST_SECONDS)
-                by_next = now + self._seconds_per_read - sent
-                is_due = is_alone and by_next > _LEAST_SECONDS and not is_busy()
-                if self.is_eager or is_last or is_due or stack.count == stack.room:
-                    yield held
-                    held, sent = None, time.monotonic()
-                now, goes_on = time.monotonic(), self._goes_on(step + 1, is_last)
-                self._seconds_per_read = time.monotonic() - now
+                if waiting and waiting[0].stack is not stack:
+                    yield waiting.pop()
+                empty = _Held(stack, stack.count - 1, range(step, step), True)
+                waiting[:] = [(waiting[0] if waiting else empty).with_next(is_checked)]
+                is_last = step == steps[-1] or clock.is_late
+                is_full = is_last or self.is_eager or stack.count == stack.room
+                if is_full or (clock.is_due and not is_busy()):
+                    yield waiting.pop()
+                    clock.has_sent()
+                with clock.reading():
+                    goes_on = self._goes_on(step + 1, is_last)
                 if is_last or not goes_on:
                     break
         except (Exception, KeyboardInterrupt):
-            yield from [held] if held else []
+            yield from waiting
             raise
-        yield from [held] if held else []
+        yield from waiting
 
     def _stacked(self, step: int) -> tuple[Stack, bool]:
         """The stack that now ends with this step's batch, and whether that has been checked."""

@@ -1,0 +1,1 @@
+"""From arrays, files, loaders and functions to checked batches for the compiled loop."""
