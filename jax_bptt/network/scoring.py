@@ -174,6 +174,13 @@ def _check_values(
         if wrong.any() and not is_built_in(loss):
             wrong = _gives_nan(loss, output_shape, np.where(missing, 1, d), wrong)
         checks.refuse("targets", d, wrong, ranges[name])
+    if loss is accuracy and d.shape == output_shape and size > 1:
+        ones = (d == 1).sum(-1)[counts.any(-1)]
+        if len(ones) >= 8 and (ones == 1).all():
+            raise ValueError(
+                "The targets are one-hot, but accuracy would take each logit as an answer of its "
+                "own. Give integer labels, or use lambda y, d: y.argmax() == d.argmax()."
+            )
     if kind.is_scalar:
         entries = tuple(range(len(output_shape) - 1, d.ndim))
         partly = missing & ~missing.all(entries, keepdims=True)

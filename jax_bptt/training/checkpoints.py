@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from jax_bptt.engine.flat import is_key
 from jax_bptt.files import archive
 from jax_bptt.files.archive import FileError, PathLike
 from jax_bptt.layers.contexts import Params
@@ -187,16 +188,12 @@ def _named(prefix: str, tree: Any) -> dict[str, Any]:
     return archive.named_leaves(prefix, jax.tree.map(_as_numbers, tree))
 
 
-def _is_key(x: jax.Array) -> bool:
-    return jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _as_numbers(x: jax.Array) -> jax.Array:
-    return jax.random.key_data(x) if _is_key(x) else x
+    return jax.random.key_data(x) if is_key(x) else x
 
 
 def _put_like(x: Any, old: jax.Array) -> jax.Array:
     x = jax.device_put(
-        x if _is_key(old) else x.astype(old.dtype), old.sharding if old.committed else None
+        x if is_key(old) else x.astype(old.dtype), old.sharding if old.committed else None
     )
-    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if _is_key(old) else x
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(old)) if is_key(old) else x

@@ -94,7 +94,8 @@ def fit(
         metrics: functions by name, as in `score`, to measure at each validation. For an
             objective, each is a function `(params, batch, key)` that returns a batch's mean.
         monitor: the name of the metric that decides which weights are best, in place of the loss.
-        maximize: whether more of that metric is better. By default, it is for `metrics.accuracy`.
+        maximize: whether more of that metric is better. By default it is only for
+            `metrics.accuracy`, and for a metric named "accuracy".
         callback: it is called with the `Run` so far after each validation, or about twice a
             second if there are none. A true result stops the run.
         progress: show a progress bar, in a terminal or a notebook.

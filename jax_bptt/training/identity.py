@@ -44,17 +44,23 @@ class Identity:
     ) -> None:
         self._judge, self._first = judge, start.state.train
         self._reader = loop.feed.reader if isinstance(loop.feed, FromReader) else None
-        self._versions = (
-            f"jax {jax.__version__}, optax {optax.__version__}, {jax.default_backend()}"
-        )
-        monitor, params = judge and judge.monitor, self._first.params
+        self._objective, params = loop.trainer.objective, self._first.params
+        self._metrics, monitor = judge.monitor.metrics if judge else {}, judge and judge.monitor
         self._settings = {
             **settings,
             "validate_every": judge and judge.every,
-            "list of metrics": [*monitor.metrics] if monitor else [],
+            "list of metrics": [*self._metrics],
             "monitor": [monitor.name, monitor.sign] if monitor else ["loss", 1],
-            **_programs(loop, params, monitor.metrics if monitor else {}),
+            **_programs(loop, params, self._metrics),
         }
+        self._header: dict[str, Any] = {"start": _sizes(params)}
+        if not isinstance(self._objective, Objective):
+            self._types = jax.eval_shape(
+                lambda arrays: loop.feed.feed(lambda batch, _: batch, arrays, jnp.int32(0), None),
+                loop.feed.again(0),
+            )
+            self._header["shapes"] = [x.shape for x in jax.tree.leaves(self._types)]
+            self._settings |= self._functions(self._header["shapes"])
         self._opening = _opening(loop, start)
         leaves, method = jax.tree.leaves(params), getattr(loop.trainer.objective, "method", None)
         is_rough = getattr(method, "bfloat16", False) or any(map(is_narrow, leaves))
@@ -64,26 +70,39 @@ class Identity:
 
     def header(self, step: int) -> dict[str, Any]:
         """What a checkpoint at this step records."""
-        header = {"identity": self._settings, "opening": self._opening}
+        header = {"identity": self._settings, "opening": self._opening, **self._header}
         if self._reader is None:
             return header
         first, last = self._reader.place(0).digest, self._reader.place(step - 1)
-        return header | {"loader": {"first": first, "last": last, "versions": self._versions}}
+        return header | {
+            "loader": {"first": first, "last": last, "versions": _versions(with_backend=True)}
+        }
 
     @staticmethod
     def parsed(header: Mapping[str, Any]) -> dict[str, Any]:
         """What `header` wrote, from a file that may be damaged."""
         if loader := header.get("loader"):
-            loader = {k: loader[k] for k in ("first", "versions")} | {
-                "last": Place(*loader["last"])
-            }
-        opening = np.array(header["opening"], float).reshape(2 * FIRST_STEPS + 1)
-        return {"identity": dict(header["identity"]), "opening": opening, "loader": loader}
+            last = Place(*loader["last"])
+            loader = {"first": loader["first"], "versions": loader["versions"], "last": last}
+        return {
+            "identity": dict(header["identity"]),
+            "opening": np.array(header["opening"], float).reshape(2 * FIRST_STEPS + 1),
+            "start": np.array(header.get("start", [np.nan] * 2), float).reshape(2),
+            "shapes": [*map(tuple, header.get("shapes", ()))],
+            "loader": loader,
+        }
 
     def difference(self, header: Mapping[str, Any]) -> str | None:
         """The setting or the function in which the run of a checkpoint differs, if any does."""
-        theirs = _UNLESS_SAVED | header["identity"]
-        return next((k for k, x in self._settings.items() if theirs.get(k, x) != x), None)
+        theirs, ours = _UNLESS_SAVED | header["identity"], self._settings
+        if header["shapes"] != self._header.get("shapes", []):  # A loader may shuffle them.
+            try:
+                ours = ours | self._functions(header["shapes"])
+            except Exception:
+                return "objective or data set (the saved run's batches do not fit)"
+        if unlike := next((k for k, x in ours.items() if theirs.get(k, x) != x), None):
+            return unlike
+        return None if self._is_close(header["start"], self._header["start"]) else "start (params)"
 
     def catch_up(self, header: Mapping[str, Any], saved: Progress) -> str | None:
         """Bring the loaders to where they were in the saved run, or tell how its data differ."""
@@ -96,12 +115,13 @@ class Identity:
             return "validation set or start (its first validation differs)"
         if reader is None or self._replays(reader, saved, loader):
             return None if opens_alike else _OTHER_OPENING
-        if not may_shuffle or reader.repeats_itself():
+        if not may_shuffle or reader.has_other_data(loader["last"]):
             return "sequence of batches"
         reader.go_on_from(saved.step, loader["last"])
         warnings.warn(
-            f"The loader has not repeated the batches of the saved run, which goes on from step "
-            f"{saved.step} in a new order. To resume exactly, give the loader a seed.",
+            "The loader has not repeated the batches of the saved run, which goes on from step "
+            f"{saved.step} in a new order. To resume exactly, give the loader a seed. If its data "
+            "have changed, use another directory.",
             stacklevel=4,
         )
         return None
@@ -113,17 +133,33 @@ class Identity:
             raise ValueError(
                 f"The saved run is in epoch {last.passes + 1}, past epochs={reader.epochs}."
             )
-        if isinstance(reader, Calls) and last and loader["versions"] != self._versions:
+        if (
+            isinstance(reader, Calls)
+            and last
+            and loader["versions"] != _versions(with_backend=True)
+        ):
             last = None  # Batches that JAX makes may differ in their last bits.
         if last and reader.place(0).digest != loader["first"]:
             return False
         validated = set(saved.scores.rows[:, 0].tolist())
         try:
-            return reader.replay(
-                saved.step, last, lambda k: judge and k in validated and judge.begin_pass()
+            place = reader.replay(
+                saved.step, lambda k: k in validated and judge and judge.read_through()
             )
         except Exhausted:
             return False
+        return not last or place.digest == last.digest
+
+    def _functions(self, shapes: list[tuple[int, ...]]) -> dict[str, str]:
+        """What a user's objective and its metrics compute for batches of these shapes."""
+        leaves, structure = jax.tree.flatten(self._types)
+        types = [jax.ShapeDtypeStruct(n, x.dtype) for n, x in zip(shapes, leaves, strict=True)]
+        objective, given = self._objective, (self._first.params, structure.unflatten(types), None)
+        found = {"objective": fingerprint(objective.evaluate, *given, jax.random.key(0))}
+        for name, metric in self._metrics.items():
+            measure = functools.partial(objective.measure, [metric])
+            found[f"metric {name!r}"] = fingerprint(measure, *given)
+        return {f"{name} ({_versions()})": x.digest for name, x in found.items()}
 
     def _validates_alike(self, saved: Progress) -> bool:
         """A loader is known by its first validation, unless it gives other data in every pass."""
@@ -145,7 +181,7 @@ class Identity:
 def data_settings(name: str, source: Any, given: Any) -> dict[str, Any]:
     """How the data are known before any batch is read. Of a file, only a sample is read."""
     if isinstance(source, Reader) and not isinstance(source, Calls):
-        return {name: f"a loader of {source.length} batches"}
+        return {name: "a loader"}
     if given is None or callable(given):
         return {name: None}
     settings = {f"{name} (a sample differs)": digest_of_arrays(jax.tree.map(mapped.sample, source))}
@@ -155,10 +191,9 @@ def data_settings(name: str, source: Any, given: Any) -> dict[str, Any]:
 def _programs(loop: Loop, params: Params, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Traced programs compare only within one version, so their names have the versions."""
     objective, feed, example = loop.trainer.objective, loop.feed, loop.feed.example()
-    versions = f"jax {jax.__version__}, optax {optax.__version__}"
     lowered, traced = loop.trainer.digests(jax.device_get(params))
     programs: dict[str, Any] = {"optimizer": traced}
-    settings: dict[str, Any] = {f"optimizer ({versions}, {jax.default_backend()})": lowered}
+    settings: dict[str, Any] = {f"optimizer ({_versions(with_backend=True)})": lowered}
     if isinstance(feed, Generated):
         programs["data function"] = fingerprint(feed.function, feed.key).digest
     if isinstance(objective, Objective):
@@ -173,17 +208,18 @@ def _programs(loop: Loop, params: Params, metrics: Mapping[str, Any]) -> dict[st
             meaning = dataclasses.replace(objective, loss=metric).meaning(params, example)
             programs[f"metric {name!r}"] = _digest(meaning[0])
         settings["truncate"] = objective.method.cut_every
-    else:
-        # These also depend on the shapes, which a loader may change from run to run.
-        example = jax.tree.map(lambda x: x[: feed.rows] if x.ndim else x, example)
-        shapes = [x.shape for x in jax.tree.leaves(example)]
-        given = params, example, None
-        whole = fingerprint(objective.evaluate, *given, jax.random.key(0))
-        programs[f"objective for batches {shapes}"] = whole.digest
-        for name, metric in metrics.items():
-            measure = functools.partial(objective.measure, [metric])
-            programs[f"metric {name!r} for batches {shapes}"] = fingerprint(measure, *given).digest
-    return {f"{name} ({versions})": x for name, x in programs.items()} | settings
+    return {f"{name} ({_versions()})": x for name, x in programs.items()} | settings
+
+
+def _versions(with_backend: bool = False) -> str:
+    backend = f", {jax.default_backend()}" if with_backend else ""
+    return f"jax {jax.__version__}, optax {optax.__version__}{backend}"
+
+
+def _sizes(params: Params) -> list[float]:
+    """Two norms of the weights, whose last bits may differ between versions and devices."""
+    sizes = np.concatenate([np.abs(x).ravel() for x in jax.tree.leaves(widened(params))])
+    return [float(np.sum(sizes**power, dtype=float)) for power in (1, 2)]
 
 
 def _digest(meaning: Any) -> str | None:

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_bptt.layers.contexts import Params, State
+from jax_bptt.layers.protocol import takes_tokens
+from jax_bptt.network import shapes
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.compiling import Compiled
 from jax_bptt.network.model import Network
@@ -38,8 +40,8 @@ def predict(
     Args:
         model: the network.
         params: its weights.
-        inputs: as in `model.apply`, or a `Batch`, whose lengths and resets then apply. The arrays
-            may be memory-mapped. It may also be a loader of inputs, pairs or `Batch`es; the
+        inputs: as in `model.apply`, a pair, or a `Batch`, whose lengths and resets then apply.
+            The arrays may be memory-mapped. It may also be a loader of any of these, and the
             outputs are then in the loader's order, and zero past the end of each batch.
         batch_size: the rows to take at a time. By default a layer's outputs take about 16 MiB.
         lengths: as in `model.apply`.
@@ -53,7 +55,7 @@ def predict(
         (1000, 3)
     """
     intake = NetworkIntake(Objective(model).model, params, state, {})
-    data = _without_targets(inputs, lengths=lengths, resets=resets)
+    data = _without_targets(model, inputs, lengths=lengths, resets=resets)
     parts, params = Parts(intake, data, "inputs", batch_size), jax.tree.map(jnp.asarray, params)
 
     def outputs(batch: Batch, state: State) -> Any:
@@ -74,33 +76,31 @@ def predict(
     return whole
 
 
-def _without_targets(inputs: Any, **timing: Any) -> Any:
+def _without_targets(model: Network, inputs: Any, **timing: Any) -> Any:
     """A `Batch`, or a loader of them."""
+
+    def is_batch(x: Any) -> bool:
+        """Whether it has the inputs of several rows. A list may also hold single rows."""
+        shape = getattr(x, "shape", ())
+        has_tokens = takes_tokens(shapes.kind_of(model)) and len(shape) == 2 and shape[1] > 1
+        return isinstance(x, Mapping) or len(shape) > 2 or has_tokens
+
+    def as_inputs(x: Any) -> Batch:
+        if isinstance(x, Batch):
+            return x._replace(targets=None, weights=None)
+        is_pair = isinstance(x, tuple | list) and len(x) in (1, 2) and is_batch(x[0])
+        return Batch(x[0] if is_pair else x, None)
+
+    is_loader = sources.is_loader(inputs, is_for_network=True)
+    if type(inputs) is list and inputs:
+        first = inputs[0]
+        is_loader = (
+            isinstance(first, tuple) or is_batch(first) or as_inputs(first).inputs is not first
+        )
     given = {name: x for name, x in timing.items() if x is not None}
-    if isinstance(inputs, Batch):
-        return inputs._replace(targets=None, weights=None, **given)
-    if not _is_loader(inputs):
-        return Batch(inputs, None, **given)
-    if given:
+    if is_loader and given:
         raise ValueError("A loader gives its own lengths and resets, as fields of its Batches.")
-    return (
-        _without_targets(x if isinstance(x, Batch) else Batch(_inputs_of(x), None)) for x in inputs
-    )
-
-
-def _is_loader(inputs: Any) -> bool:
-    """A list may also hold the rows of the inputs, which have at most two axes."""
-    if type(inputs) is not list:
-        return sources.is_loader(inputs, is_for_network=True)
-    first = inputs[0] if inputs else None
-    if type(first) is list and first:
-        return isinstance(first[0], Mapping) or getattr(first[0], "ndim", 0) > 1
-    return isinstance(first, tuple | Mapping) or getattr(first, "ndim", 0) > 2
-
-
-def _inputs_of(batch: Any) -> Any:
-    """Torch's loaders give a list, even of one tensor."""
-    return batch[0] if isinstance(batch, tuple | list) and len(batch) in (1, 2) else batch
+    return map(as_inputs, inputs) if is_loader else as_inputs(inputs)._replace(**given)
 
 
 def score(

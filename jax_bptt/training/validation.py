@@ -37,8 +37,8 @@ class Monitor:
         if maximize and name not in metrics:
             raise ValueError("maximize needs the name of one of the metrics as monitor=.")
         self._column = names.index(self.name, 1) if name in metrics else 0
-        maximize = metrics.get(self.name) is accuracy if maximize is None else maximize
-        self.sign = -1 if maximize else 1
+        is_accuracy = metrics.get(self.name) is accuracy or self.name == "accuracy"
+        self.sign = -1 if (is_accuracy if maximize is None else maximize) else 1
 
     def cost(self, scores: np.ndarray) -> np.ndarray:
         """For one or many validations, a number that is least for the best."""
@@ -90,10 +90,11 @@ class Judge:
     def cost(self, params: Params) -> float:
         return float(self.monitor.cost(self.scores(params)))
 
-    def begin_pass(self) -> None:
-        """Draw the random numbers that a validation would. Torch's loaders share a generator."""
+    def read_through(self) -> None:
+        """Bring a loader to where a validation would. It may count, or draw random numbers."""
         if isinstance(self.parts.source, Reader):
-            next(iter(self.parts.source.loader), None)
+            for _ in self.parts.source.loader:
+                pass
 
 
 def _tenth(parts: Parts, feed: Feed) -> int:

@@ -221,14 +221,47 @@ def test_a_seeded_loader_resumes_exactly(stop, tmp_path):
         fit(shuffled(0), epochs=3, directory=tmp_path)
 
 
-def test_passes_that_were_all_alike_are_not_read_again(tmp_path):
-    def late_change():
-        return Loader(lambda number: range(10) if number < 20 else range(10, 20))
+def test_loaders_that_count_or_share_random_numbers_resume_exactly(tmp_path):
+    def fit(**options):
+        random, finished = np.random.default_rng(0), []
 
-    spell(late_change(), steps=195, directory=tmp_path)
-    run = spell(loader := late_change(), epochs=21, directory=tmp_path)
-    assert run.history.loss.tolist() == [*range(10)] * 20 + [*range(10, 20)]
-    assert loader.given == 3 * 10 + 18
+        def curriculum(_):
+            yield from random.normal(size=5) + (len(finished) > 3)
+            finished.append(1)
+
+        return fit_line(
+            Loader(curriculum), validation=Loader(lambda _: 1 + random.random(3)), **options
+        )
+
+    fit(steps=17, directory=tmp_path)
+    assert_equal(fit(epochs=6, directory=tmp_path)[:3], fit(epochs=6)[:3])
+
+
+def test_a_loader_may_lose_or_gain_batches_that_were_not_reached(tmp_path):
+    spell([(ONES, k * ONES) for k in range(9)], steps=5, directory=tmp_path)
+    run = spell([(ONES, k * ONES) for k in (0, 1, 2, 3, 4, 8)], epochs=1, directory=tmp_path)
+    assert run.history.loss.tolist() == [0, 1, 2, 3, 4, 8]
+
+
+def test_any_iterable_is_a_loader_whatever_its_length_says():
+    class Indexed:
+        def __getitem__(self, i):
+            return [(ONES, ONES), (ONES, 2 * ONES)][i]
+
+        def __len__(self):
+            raise NotImplementedError
+
+    assert spell(Indexed(), epochs=2).history.loss.tolist() == [1, 2, 1, 2]
+    with pytest.raises(ValueError, match="generator function"):
+        spell(Loader(range).__iter__)
+    with pytest.raises(ValueError, match="whole batches"):
+        spell([(ONES[0], ONES[0])] * 3)
+
+
+def test_a_token_is_checked_before_it_is_narrowed():
+    batches = [(np.array([[token]]), ONES) for token in (1, 1, 1, 2**32 + 1)]
+    with pytest.raises(ValueError, match=r"step 3.* is 4294967297"):
+        jb.fit(jb.Network(jb.Embed(2, 1)), batches, optax.sgd(0.1))
 
 
 def test_a_loader_in_another_order_goes_on_and_says_so(tmp_path):
@@ -238,6 +271,13 @@ def test_a_loader_in_another_order_goes_on_and_says_so(tmp_path):
             losses = spell(shuffled(seed), epochs=epochs, directory=tmp_path).history.loss
         assert_equal(losses[:10], first)
         assert len(losses) == 7 * epochs and sorted(losses[-7:]) == list(range(7))
+    random = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="different sequence of batches"):
+        spell(Loader(lambda _: 1 + random.permutation(7)), epochs=5, directory=tmp_path)
+    with pytest.raises(ValueError, match="different start"):
+        spell(shuffled(3), epochs=5, directory=tmp_path, params=({"W": ONES[0]},))
+    with pytest.warns(UserWarning, match="in a new order"):
+        assert spell(Loader(lambda _: random.random(7)), epochs=5, directory=tmp_path).step == 35
 
 
 def test_other_batches_in_a_fixed_order_are_another_run(tmp_path):
@@ -250,7 +290,7 @@ def test_other_batches_in_a_fixed_order_are_another_run(tmp_path):
     for changes, message in [
         ({"data": pairs(9, 2, 3, 4, 5, 6)}, "sequence of batches"),
         ({"data": pairs(1, 2, 3, 4, 5, 9)}, "sequence of batches"),
-        ({"data": pairs(1, 2, 3, 4, 5)}, "data set"),
+        ({"data": pairs(1, 2, 3, 4, 5)}, "sequence of batches"),
         ({"validation": pairs(3, 5)}, "validation set"),
         ({"metrics": {"error": jb.metrics.absolute_error}}, "list of metrics"),
         ({"optimizer": optax.sgd(0.2)}, "optimizer"),
@@ -286,6 +326,9 @@ def test_grain():
     for loader in (batches, batches.to_iter_dataset()):
         run = jb.fit(MODEL, loader, optax.sgd(0.1), epochs=2, params=PARAMS)
         assert_close((run.params, run.history.loss), expected, 1e-5)
+    endless = grain.MapDataset.source([(ONES[0], ONES[0])]).repeat().batch(2)
+    run = fit_line(endless, steps=1001, validation=(ONES, ONES))
+    assert run.history.validation_step.tolist() == [0, 1000, 1001]
 
 
 @pytest.mark.parametrize(

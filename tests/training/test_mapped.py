@@ -2,15 +2,16 @@
 
 import functools
 import sys
+import tracemalloc
 
 import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, assert_equal, normal, random_batch, run_python
+from helpers import KEY, assert_close, assert_equal, normal, random_batch, run_python
 
 import jax_bptt as jb
-from jax_bptt.training.data import batching, sources
+from jax_bptt.training.data import batching, order, sources
 
 MODEL = jb.Network(jb.LearnedState(jb.Elman(3)), jb.Dropout(0.2), jb.Dense(1))
 DATA = random_batch(MODEL, 7, 10, 2, lengths=np.array([9, 2, 3, 6, 5, 1, 4]))
@@ -80,6 +81,9 @@ def test_windows_that_are_cut_on_demand_serve_as_arrays(monkeypatch):
         lambda x: x[..., 2],
         lambda x: x[np.array([5, -1])],
         lambda x: x[x > 0],
+        lambda x: x[3, 1],
+        lambda x: x[[0, 2], [1, 4]],
+        lambda x: x[np.arange(len(x)) > 9, 2],
         lambda x: (x - 1).mean(0),
         lambda x: x.astype(float),
     ]:
@@ -91,6 +95,27 @@ def test_windows_that_are_cut_on_demand_serve_as_arrays(monkeypatch):
         runs = [jb.fit(model, x, validation=x, batch_size=size, **options) for x in (lazy, whole)]
         assert_close(runs[0][:3], runs[1][:3], 1e-5)
     assert_close(*(jb.predict(model, runs[0].params, x, 5) for x in (lazy, whole)), 1e-6)
+
+
+@pytest.mark.parametrize("total", [1000, 1024, 1025])
+def test_a_computed_order_has_every_row_once_and_mixes_them(total, monkeypatch):
+    monkeypatch.setattr(order, "_MOST_LISTED", 0)
+    first, second = order.Order(total, 1, KEY, is_lean=True).rows(0, 2 * total).reshape(2, -1)
+    assert sorted(first) == sorted(second) == list(range(total))
+    assert (
+        abs(np.corrcoef([first, second, np.roll(first, 1), range(total)]) - np.eye(4)).max() < 0.15
+    )
+
+
+def test_overlapping_windows_take_no_memory():
+    signal = np.broadcast_to(np.float32(1), (10**9, 1))
+    tracemalloc.start()
+    data = jb.windows(signal, signal, 50, stride=1)
+    jb.fit(jb.Network(jb.Dense(1)), data, optax.sgd(0.1), 20, batch_size=8)
+    assert data.inputs[[0, -1], :, 0].shape == (2, 50)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**25
 
 
 def test_changes_to_a_map_that_is_copied_on_write_are_kept(tmp_path):

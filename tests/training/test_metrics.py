@@ -77,6 +77,9 @@ def test_predict_gives_what_apply_does():
     resets = normal(0, 7, 9) > 1
     assert_close(jb.predict(MODEL, PARAMS, DATA, 3), outputs(), 1e-6)
     assert_close(jb.predict(MODEL, PARAMS, unequal_batches(DATA)), outputs(), 1e-6)
+    assert_close(
+        jb.predict(MODEL, PARAMS, (DATA.inputs, DATA.targets), lengths=LENGTHS), outputs(), 1e-6
+    )
     state = (normal(0, 7, 3),)
     found = jb.predict(MODEL, PARAMS, list(DATA.inputs), 3, resets=resets, state=state)
     assert_close(found, MODEL.apply(PARAMS, DATA.inputs, state, resets=resets)[0], 1e-6)
@@ -111,6 +114,7 @@ def test_long_rows_are_taken_a_stretch_at_a_time(monkeypatch):
     [
         (DATA, [accuracy], "dict of functions by name"),
         (DATA, {}, "at least one"),
+        (DATA._replace(targets=np.eye(4)[LIVE * 1]), {"a": accuracy}, "one-hot"),
         (DATA._replace(targets=np.full((7, 9), 4)), {"a": accuracy}, r"'a'.*labels in 0..3"),
         (DATA, {"a": accuracy}, "between 0 and 1"),
         (DATA._replace(targets=np.ones((7, 9, 2))), {"a": accuracy}, "one target for each logit"),

@@ -77,6 +77,52 @@ def test_it_resumes_exactly_and_only_its_own_run(how, tmp_path):
         jb.load(tmp_path / "checkpoint.npz")
 
 
+def test_batches_are_weighted_by_the_steps_or_the_rows_that_they_have():
+    def of_steps(params, batch, key):
+        return jb.evaluate(jb.Network(jb.Dense(1, bias=False)), params, batch)
+
+    data = jb.Batch(normal(0, 5, 4, 1), normal(1, 5, 4, 1), np.array([4, 1, 0, 2, 3]))
+    data.targets[0, 1], params = np.nan, ({"W": np.ones((1, 1), np.float32)},)
+    parts = [jax.tree.map(lambda x, rows=rows: x[rows], data) for rows in np.s_[:1, 1:]]
+    run = fit(of_steps, data, params=params, steps=0, validation=parts)
+    assert_close(run.history.validation_loss[0], of_steps(params, data, None), 1e-6)
+
+    def of_rows(params, batch, key):
+        return linear(params, (batch["x"] * batch["a"], batch["y"]), key)
+
+    parts = [{"a": np.ones(3), "x": X[rows], "y": Y[rows]} for rows in np.s_[:9, 9:, :0]]
+    run = fit(of_rows, parts, steps=0, validation=parts)
+    assert_close(run.history.validation_loss[0], np.mean(Y**2) / 2, 1e-6)
+
+
+def test_an_objective_is_known_also_when_its_first_batch_has_another_shape(tmp_path):
+    class Ragged:
+        random = np.random.default_rng(0)
+
+        def __iter__(self):
+            return iter([(X[:n], Y[:n]) for n in self.random.permutation([2, 3, 4, 5])])
+
+    fit(linear, [(X, Y)], steps=1, directory=tmp_path)
+    with pytest.raises(ValueError, match="different objective"):
+        fit(noisy, Ragged(), steps=2, directory=tmp_path)
+    with pytest.warns(UserWarning, match="new order"):
+        assert fit(linear, Ragged(), steps=2, directory=tmp_path).step == 2
+
+
+def test_modules_that_change_themselves():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def objective(model, batch, key):
+        return model(batch.inputs).sum()
+
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    run = fit(objective, (X, Y), optimizer=optax.sgd(0.0), params=model, steps=5)
+    assert len(set(run.history.loss)) == 5
+    with pytest.raises(ValueError, match=r"changes params.mean.* in place"):
+        fit(objective, (X, Y), params=nnx.BatchNorm(3, rngs=rngs))
+
+
 def test_other_leaves_are_held_and_dtypes_are_kept():
     def objective(params, batch, key):
         assert params["w"].dtype == jnp.bfloat16

@@ -1,5 +1,6 @@
 """From lists of sequences, or one long recording, to a `Batch`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -87,16 +88,17 @@ def windows(
         )
     steps = min(warmup + length, len(d))
     starts = range(0, min(len(d) - steps + stride, len(d) - warmup), stride)
-    lengths = np.full(len(starts), steps, np.int32)
-    lengths[-1] = min(steps, len(d) - starts[-1])
-    cut = {name: Windows(x, starts, steps) for name, x in u.items()}
-    weights = Windows(np.broadcast_to(np.float32(1), len(d)), starts, steps, warmup)
-    batch = Batch(
-        cut if named is inputs else cut[""], Windows(d, starts, steps), lengths, None, weights
-    )
+    lengths = np.broadcast_to(np.int32(steps), len(starts))
+    if len(d) - starts[-1] < steps:
+        lengths = np.append(lengths[:-1], np.int32(len(d) - starts[-1]))
+    cut = functools.partial(Windows, starts=starts, steps=steps, overlap=stride < length)
+    weights = cut(np.broadcast_to(np.float32(1), len(d)), skipped=warmup)
+    own = {name: cut(x) for name, x in u.items()} if named is inputs else cut(u[""])
+    batch = Batch(own, cut(d), lengths, None, weights)
     is_large = sum(x.nbytes for x in jax.tree.leaves(batch)) > LARGE_BYTES
-    is_lazy = is_large and (stride < length or is_mapped((u, d)))
-    return batch if is_lazy else jax.tree.map(np.asarray, batch)
+    if is_large and (stride < length or is_mapped((u, d))):
+        return batch
+    return jax.tree.map(lambda x: np.require(x[:], requirements="W"), batch)
 
 
 def _by_name(inputs: Any) -> Any:

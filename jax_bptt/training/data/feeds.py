@@ -15,6 +15,7 @@ from jax_bptt.network.batch import Batch
 from jax_bptt.network.shapes import size_of
 from jax_bptt.network.sharding import Devices, replicate
 from jax_bptt.training.data.intake import Intake, NetworkIntake, located
+from jax_bptt.training.data.order import Order
 from jax_bptt.training.data.padding import over_time, padded
 from jax_bptt.training.optimizers import select
 
@@ -72,33 +73,6 @@ class Feed(abc.ABC):
     def recheck(self, step: int) -> None:
         """Raise a `ValueError` if this step's batch is to blame for a loss of NaN."""
         return
-
-
-class Order:
-    """Every row once per pass, in a new order. A pass's last batch is filled from its first."""
-
-    def __init__(self, total: int, rows: int | None, key: Array) -> None:
-        self.size = min(rows or total, total)
-        self.per_pass = -(-total // self.size)
-        seed = np.asarray(jax.random.key_data(key)).tolist()
-        self._of_pass = functools.lru_cache(1)(functools.partial(_shuffled, total, seed))
-
-    def rows(self, step: int, count: int) -> np.ndarray:
-        """Those of so many steps, as (count, size)."""
-        parts, end = [], step + count
-        while step < end:
-            number, first = divmod(step, self.per_pass)
-            last = min(self.per_pass, first + end - step)
-            places = np.arange(first * self.size, last * self.size)
-            parts.append(self._of_pass(number).take(places, mode="wrap"))
-            step += last - first
-        return np.concatenate(parts).reshape(count, self.size)
-
-
-def _shuffled(total: int, seed: list[int], number: int) -> np.ndarray:
-    order = np.arange(total, dtype=np.int32 if total < 2**31 else np.int64)
-    np.random.default_rng([*seed, number]).shuffle(order)
-    return order
 
 
 class Shuffled(Feed):
@@ -173,7 +147,7 @@ class StreamPlan:
             if layer.ends_time or not layer.is_causal:
                 raise ValueError(f"{layer} needs whole sequences, so it cannot train on a stream.")
         self.lengths = np.full(rows, steps, np.int32) if batch.lengths is None else batch.lengths
-        self.chunk, self._steps = min(chunk, steps), int(self.lengths.max())
+        self.chunk, self._steps = min(chunk, steps), min(max(int(self.lengths.max()), 1), steps)
         self.per_pass = -(-self._steps // self.chunk)
         self.memory = model.initial_state(intake.params, rows, size_of(batch.inputs))
 

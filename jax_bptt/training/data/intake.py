@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -199,8 +200,9 @@ Intake = NetworkIntake | FunctionIntake
 
 
 def rows_of(batch: Any) -> int:
-    """The length of the first array of an objective's batch that has one."""
-    return next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
+    """The length that most arrays of an objective's batch have. More axes break a tie."""
+    arrays = sorted((x for x in jax.tree.leaves(batch) if x.ndim), key=lambda x: -x.ndim)
+    return statistics.mode([len(x) for x in arrays] or [1])
 
 
 def for_rows(state: State, rows: int) -> State:

@@ -16,9 +16,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_bptt.layers.contexts import State
-from jax_bptt.training.data.feeds import Feed, Order, Piece, StreamPlan, Update
+from jax_bptt.training.data.feeds import Feed, Piece, StreamPlan, Update
 from jax_bptt.training.data.intake import Intake, NetworkIntake, located
 from jax_bptt.training.data.mapped import take
+from jax_bptt.training.data.order import Order
 from jax_bptt.training.data.padding import padded, time_slice
 from jax_bptt.training.data.reader import FIRST_STEPS, Calls, Reader
 from jax_bptt.training.data.stacks import Flat, Stack, Stacks
@@ -139,7 +140,7 @@ class Loaded(Feed):
     def _stacked(self, step: int) -> tuple[Stack, bool]:
         """The stack that now ends with this step's batch, and whether that has been checked."""
         given = Flat.of(batch := self._read(step))
-        if kind := self._known.get(given.kind):
+        if (kind := self._known.get(given.kind)) and given.fits_in_32_bits():
             return self._stacks.add(Flat(given.leaves, kind)), False
         checked = Flat.of(self._checked(step, *batch))
         if given.stacks_as(checked):

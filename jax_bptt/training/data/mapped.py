@@ -15,13 +15,16 @@ class Windows(np.lib.mixins.NDArrayOperatorsMixin):
     """A read-only array (windows, steps, ...) that reads from the recording when it is indexed.
 
     Steps past the recording's end are zero, and so are the first `skipped` of each window.
+    `overlap` tells whether a target counts in several windows.
     """
 
-    def __init__(self, recording: np.ndarray, starts: range, steps: int, skipped: int = 0) -> None:
+    def __init__(
+        self, recording: np.ndarray, starts: range, steps: int, overlap: bool, skipped: int = 0
+    ) -> None:
         self.recording, self._starts, self._skipped = recording, starts, skipped
         self.shape, self.dtype = (len(starts), steps, *recording.shape[1:]), recording.dtype
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
-        self.nbytes = self.size * self.dtype.itemsize
+        self.nbytes, self.overlap = self.size * self.dtype.itemsize, overlap
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -31,19 +34,26 @@ class Windows(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> np.ndarray:
         rows, *rest = index if isinstance(index, tuple) and index else (index,)
-        if isinstance(rows, slice | int | np.integer) and all(isinstance(x, slice) for x in rest):
-            starts = np.asarray(self._starts[rows], np.int64)
-        elif not rest and isinstance(rows, np.ndarray) and rows.dtype.kind == "i":
-            starts = np.array([self._starts[row] for row in rows.flat], int).reshape(rows.shape)
-        else:
+        if isinstance(rows, slice):
+            starts = self._starts[rows]
+            windows = self._cut(np.arange(starts.start, starts.stop, starts.step))
+            return windows[:, *rest] if rest else windows
+        rows = np.asarray(rows)
+        rows = np.flatnonzero(rows) if (rows.dtype, rows.shape) == (bool, self.shape[:1]) else rows
+        if rows.dtype.kind not in "iu":
             return self[:][index]
-        times = starts[..., None] + np.arange(self.shape[1])
+        windows = self._cut(np.array([self._starts[row] for row in rows.flat], np.int64))
+        is_plain = rows.ndim == 1 and not rest
+        return windows if is_plain else windows[np.arange(rows.size).reshape(rows.shape), *rest]
+
+    def _cut(self, starts: np.ndarray) -> np.ndarray:
+        times = starts[:, None] + np.arange(self.shape[1])
         windows = np.asarray(self.recording[np.minimum(times, len(self.recording) - 1)])
-        windows[(times >= len(self.recording)) | (times < starts[..., None] + self._skipped)] = 0
-        return windows[(*[slice(None)] * starts.ndim, *rest)]
+        windows[times >= len(self.recording)] = windows[:, : self._skipped] = 0
+        return windows
 
     def with_feature_axis(self) -> "Windows":
-        return Windows(self.recording[:, None], self._starts, self.shape[1], self._skipped)
+        return Windows(self.recording[:, None], self._starts, self.shape[1], self.overlap)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(x, Windows) for x in options.get("out", ())):

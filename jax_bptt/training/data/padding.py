@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_bptt.layers.contexts import State, shape_of
-from jax_bptt.network.batch import Batch
+from jax_bptt.network.batch import Batch, checked_timing
 from jax_bptt.training.data.mapped import take
 
 _LEAST_ROWS, _LEAST_STEPS = 8, 16
@@ -60,8 +60,12 @@ def padded(batch: Batch, rows: int, steps: int, has_time: bool) -> Batch:
 
 def over_time(function: Callable[[Any], Any], batch: Batch, has_time: bool) -> Batch:
     """The batch with `function` applied to each array that has a time axis."""
-    names = ("inputs", "resets", "targets", "weights")[: 4 if has_time else 2]
-    return batch._replace(**{x: jax.tree.map(function, getattr(batch, x)) for x in names})
+    return batch._replace(**{x: jax.tree.map(function, getattr(batch, x)) for x in timed(has_time)})
+
+
+def timed(has_time: bool) -> tuple[str, ...]:
+    """The fields of a `Batch` that have a time axis."""
+    return ("inputs", "resets", "targets", "weights")[: 4 if has_time else 2]
 
 
 def time_slice(batch: Batch, rows: slice, steps: slice) -> Batch:
@@ -69,7 +73,8 @@ def time_slice(batch: Batch, rows: slice, steps: slice) -> Batch:
     part = over_time(lambda x: take(x, (rows, steps)), batch, True)
     if batch.lengths is None:
         return part
-    lengths = np.asarray(batch.lengths[rows]) - steps.start
+    shape = shape_of(part.inputs)[0], shape_of(batch.inputs)[1]
+    lengths = np.asarray(checked_timing(shape, batch.lengths[rows], None)[0]) - steps.start
     return part._replace(lengths=lengths.clip(0, shape_of(part.inputs)[1]))
 
 

@@ -1,9 +1,9 @@
 """Going through a loader pass after pass, and finding the same place again in a resumed run."""
 
+import contextlib
 import itertools
 import operator
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ FIRST_STEPS = 3
 """A run is known by these steps: a resumed one repeats them, and must get the same."""
 
 _PLACES_KEPT, _BATCHES_COMPARED = 256, 32
+_ENDLESS = 2**40  # An endless grain data set has a length above this.
 
 
 class Exhausted(ValueError):
@@ -27,20 +28,27 @@ class Place(NamedTuple):
     Attributes:
         passes: the passes before its own.
         batches: the batches of its pass, up to and with itself.
-        digest: of those batches.
-        earlier: the digest of all the passes before.
-        usual: the digest of each of them, if all had the same.
+        digest: of all batches so far, in their order.
+        first_pass: the batches of the first pass so far, and the sum of their `_content`.
     """
 
     passes: int = 0
     batches: int = 0
     digest: str = ""
-    earlier: str = ""
-    usual: str | None = None
+    first_pass: Sequence[int] = (0, 0)
 
-    def next_pass(self) -> "Place":
-        usual = self.digest if self.passes == 0 or self.usual == self.digest else None
-        return Place(self.passes + 1, 0, "", digest_of_arrays(self.earlier + self.digest), usual)
+    def after(self, batch: Any) -> "Place":
+        count, content = self.first_pass
+        first_pass = [count, content] if self.passes else [count + 1, content + _content(batch)]
+        return Place(
+            self.passes, self.batches + 1, digest_of_arrays([self.digest, batch]), first_pass
+        )
+
+
+def _content(batch: Any) -> int:
+    """Its sum over a pass does not depend on the order of the rows, or on padding with zeros."""
+    arrays = map(np.ascontiguousarray, jax.tree.leaves(batch))
+    return sum(int(x.view(f"u{min(x.itemsize, 4)}").sum(dtype=np.uint64)) for x in arrays)
 
 
 class Reader:
@@ -71,8 +79,9 @@ class Reader:
         digests: bool = False,
         trains: bool = False,
     ) -> None:
-        self.loader, self.epochs, self.length = loader, epochs, operator.length_hint(loader)
-        self.length *= self.length < sys.maxsize  # An endless grain data set gives that length.
+        self.loader, self.epochs, self.length = loader, epochs, 0
+        with contextlib.suppress(NotImplementedError, OverflowError):
+            self.length = length if (length := operator.length_hint(loader)) < _ENDLESS else 0
         self._arrays, self._name, self._digests = arrays, name, digests
         self._trains, self._step, self._place = trains, 0, Place()
         self._iterator: Iterator[Any] | None = None
@@ -128,37 +137,33 @@ class Reader:
             if self.ends_pass(step + 1):
                 return
 
-    def replay(self, steps: int, last: Place | None, pause: Callable[[int], Any]) -> bool:
-        """Read the batches of so many steps again. Was the last of them at this place?
+    def replay(self, steps: int, pause: Callable[[int], Any]) -> Place:
+        """Read the batches of so many steps again, and give the place of the last.
 
-        Passes that all had the same batches are only begun, since they can hold no news.
+        None can be skipped, because the loader may count them or draw random numbers for them.
         `pause(step)` is called between two steps, where a validation may have been.
         """
-        step = 0
-        while step < steps:
-            self.read(step)
-            self.look_ahead(step := step + 1)
+        for step in range(1, steps + 1):
+            self.read(step - 1)
+            self.look_ahead(step)
             self.protect(step)
             pause(step)
-            if last and last.usual and self.ends_pass(step) and step < steps:
-                if self._place.digest != last.usual:
-                    return False
-                step = self._skip_passes(last.passes - self._place.passes - 1)
-        return last in (None, self._places.get(steps - 1))
+        return self._places[steps - 1]
 
-    def repeats_itself(self) -> bool:
-        """Whether new passes all begin with the same batches."""
+    def has_other_data(self, last: Place) -> bool:
+        """Given that its batches are not those of a saved run, whether more than chance is why."""
         if isinstance(self.loader, Iterator):
             return False
-        self._iterator, seen, count = None, set[str](), 0
-        for passes in range(_BATCHES_COMPARED):
-            first = itertools.islice(self.loader, _BATCHES_COMPARED)
-            digests = [digest_of_arrays(self._arrays(batch)) for batch in first]
-            seen.add("".join(digests))
-            count += len(digests)
-            if len(seen) > 1 or (passes and count > _BATCHES_COMPARED):
-                break
-        return len(seen) == 1
+        self._iterator, (count, content) = None, last.first_pass
+        if self._has_fixed_order():
+            return True
+        contents = set[int]()
+        # Three passes that agree have the same rows each time, and no random changes to them.
+        for _ in range(3 if last.passes else 0):
+            contents.add(sum(map(_content, self._first_of_pass(2 * count))))
+            if content in contents or len(contents) > 1:
+                return False
+        return bool(contents)
 
     def go_on_from(self, steps: int, last: Place) -> None:
         """Take up a run in another order. Its last pass gets as many batches as it lacked."""
@@ -171,14 +176,19 @@ class Reader:
         self.look_ahead(steps)
         self.protect(steps)
 
-    def _skip_passes(self, count: int) -> int:
-        whole = self._place
-        for _ in range(count):
-            next(iter(self.loader), None)  # It may count its passes.
-            self._place = self._place.next_pass()
-            self._place = self._place._replace(batches=whole.batches, digest=whole.digest)
-            self._step += whole.batches
-        return self._step
+    def _has_fixed_order(self) -> bool:
+        """A short loader is read many times, since two of its shuffles may agree."""
+        seen, count = set[str](), 0
+        for passes in range(_BATCHES_COMPARED):
+            digests = [*map(digest_of_arrays, self._first_of_pass(_BATCHES_COMPARED))]
+            seen.add("".join(digests))
+            count += len(digests)
+            if len(seen) > 1 or (passes and count > _BATCHES_COMPARED):
+                break
+        return len(seen) == 1
+
+    def _first_of_pass(self, count: int) -> Iterator[Any]:
+        return map(self._arrays, itertools.islice(self.loader, count))
 
     def _try_next(self, deferred: type[BaseException]) -> None:
         try:
@@ -191,7 +201,7 @@ class Reader:
         if self._iterator is None and self._step:
             if self._place.passes + 1 == self.epochs:
                 raise Exhausted(self._ending())
-            self._place = self._place.next_pass()
+            self._place = self._place._replace(passes=self._place.passes + 1, batches=0)
         try:
             self._iterator = iter(self.loader) if self._iterator is None else self._iterator
             given = next(self._iterator)
@@ -204,13 +214,16 @@ class Reader:
         try:
             batch = self._arrays(given)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise ValueError(f"In {self.position(self._step)}: {error}") from None
+            advice = " A loader gives whole batches, which jb.pad makes from rows." * (
+                not self._step
+            )
+            raise ValueError(f"In {self.position(self._step)}: {error}{advice}") from None
         self._keep(batch)
 
     def _keep(self, batch: Any) -> None:
         step, place = self._step, self._place
-        digest = digest_of_arrays([place.digest, batch]) if self._digests else ""
-        self._place = self._places[step] = place._replace(batches=place.batches + 1, digest=digest)
+        place = place.after(batch) if self._digests else place._replace(batches=place.batches + 1)
+        self._place = self._places[step] = place
         self._batches[step], self._step = batch, step + 1
         if step <= FIRST_STEPS or not self._trains:
             self.protect(step)

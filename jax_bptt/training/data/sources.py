@@ -1,5 +1,6 @@
 """Telling the kinds of data apart, and choosing the feed for each."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 from jax import Array
 
 from jax_bptt.layers.contexts import State
-from jax_bptt.network.batch import Batch, checked_timing
+from jax_bptt.network.batch import Batch
 from jax_bptt.network.sharding import Devices
 from jax_bptt.training.data import feeds, loaded
 from jax_bptt.training.data.finite import require_targets
 from jax_bptt.training.data.intake import Intake, NetworkIntake, for_rows
-from jax_bptt.training.data.mapped import is_mapped
+from jax_bptt.training.data.mapped import Windows, is_mapped
+from jax_bptt.training.data.order import Order
+from jax_bptt.training.data.padding import timed
 from jax_bptt.training.data.reader import Calls, Reader
 
 MOST_MAPPED_BYTES = 2**32
@@ -29,10 +32,12 @@ def is_loader(data: Any, is_for_network: bool) -> bool:
     if isinstance(data, Batch | Mapping | str | bytes) or hasattr(data, "__array__"):
         return False
     if isinstance(data, tuple):
-        return type(data) is tuple and all(isinstance(x, tuple) for x in data)
+        return type(data) is tuple and all(
+            isinstance(x, tuple if is_for_network else Batch) for x in data
+        )
     if isinstance(data, list) and is_for_network and len(data) == 2:
         return all(isinstance(x, tuple | list) for x in data)
-    return isinstance(data, Iterable)
+    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
 def opened(
@@ -44,6 +49,11 @@ def opened(
     digests: bool,
 ) -> Any:
     """A jitted function, a `Reader`, or else a whole data set as arrays."""
+    if inspect.isgeneratorfunction(data):
+        raise ValueError(
+            "data is a generator function. For one pass, call it and give epochs=1. For more, give "
+            "an object whose __iter__ calls it."
+        )
     if callable(data) and epochs is not None:
         raise ValueError("A function makes fresh batches, so it has no epochs. Give steps=.")
     if isinstance(data, jax.stages.Wrapped):
@@ -94,12 +104,13 @@ def feed_of(
         data = divisible(intake, source, "data")
         if stream and isinstance(intake, NetworkIntake):
             return loaded.MappedStream(intake, data, stream)
-        return loaded.MappedRows(intake, data, feeds.Order(intake.shape(source)[0], rows, key))
+        overlap = any(isinstance(x, Windows) and x.overlap for x in jax.tree.leaves(source))
+        return loaded.MappedRows(intake, data, Order(intake.shape(source)[0], rows, key, overlap))
     data = _checked_whole(intake, source)
     if stream and isinstance(intake, NetworkIntake):
         return feeds.Stream(feeds.StreamPlan(intake, data[0], stream), data, mesh)
     total = intake.shape(divisible(intake, source, "data")[0] if rows else source)[0]
-    return feeds.Shuffled(intake, data, feeds.Order(total, rows, key), mesh)
+    return feeds.Shuffled(intake, data, Order(total, rows, key), mesh)
 
 
 def _checked_whole(intake: Intake, batch: Any) -> tuple[Any, State]:
@@ -123,19 +134,14 @@ def divisible(intake: Intake, batch: Any, name: str) -> tuple[Any, State]:
     state = jax.tree.map(np.asarray, for_rows(intake.state, rows))
     if not rows:
         raise ValueError(f"{name} is empty: it has no rows.")
-    is_network = isinstance(intake, NetworkIntake)
-    timed = (
-        ("inputs", "resets", "targets", "weights")[: 2 + 2 * intake.has_time] if is_network else ()
-    )
+    fields = timed(intake.has_time) if isinstance(intake, NetworkIntake) else ()
     for owner, tree in (name, batch), ("state", state):
         for path, x in jax.tree.leaves_with_path(tree):
-            has_steps = owner == name and timed and path[0].name in timed
+            has_steps = owner == name and fields and path[0].name in fields
             start = (rows, steps) if has_steps else (rows,)
             if x.shape[: len(start)] != start:
                 raise ValueError(
                     f"The shape of {owner}{jax.tree_util.keystr(path)} must start with {start}, as "
-                    f"that of the first array of {name} does, but is {x.shape}."
+                    f"those of the other arrays of {name} do, but is {x.shape}."
                 )
-    if is_network:
-        batch = batch._replace(lengths=checked_timing((rows, steps), batch.lengths, None)[0])
     return batch, state

@@ -25,6 +25,11 @@ class Flat(NamedTuple):
         leaves, structure = jax.tree.flatten(batch)
         return cls(leaves, (structure, *[(x.shape, x.dtype) for x in leaves]))
 
+    def fits_in_32_bits(self) -> bool:
+        """Whether its integers do. A stack may cut others short, and so hide a bad one."""
+        wide = (x for x in self.leaves if x.dtype.kind in "iu" and x.dtype.itemsize > 4 and x.size)
+        return all(int(x.min()) >= -(2**31) and int(x.max()) < 2**31 for x in wide)
+
     def stacks_as(self, other: "Flat") -> bool:
         """Whether the two differ only in the widths of their dtypes."""
         return self.kind[0] == other.kind[0] and all(
