@@ -66,18 +66,9 @@ def main():
 
     began, steps = time.perf_counter(), 3 if args.brief else UPDATES
     model = network(getattr(jb, args.cell))
-    params, optimizer = first_weights(model, train), adamw(steps)
-    run = jb.fit(
-        model,
-        train,
-        optimizer,
-        steps,
-        loss=LOSS,
-        batch_size=BATCH_SIZE,
-        validation=valid,
-        params=params,
-        method=jb.BPTT(kernel=KERNELS[args.kernel]),
-    )
+    method, params = jb.BPTT(kernel=KERNELS[args.kernel]), first_weights(model, train)
+    options = {"loss": LOSS, "batch_size": BATCH_SIZE, "method": method, "params": params}
+    run = jb.fit(model, train, adamw(steps), steps, validation=valid, **options)
     print(f"Validation {run.history.validation_loss.min():.3f} at update {run.step}")
     score = jb.evaluate(model, run.params, test, LOSS)
     print(f"Test {score:.3f}, after {time.perf_counter() - began:.0f} s")

@@ -2,8 +2,8 @@
 
     python examples/benchmarks/fit.py
 
-Needs torch and grain. The bare steps are one `lax.scan` of the trainer's step, on a batch that is
-on the device. They run in `fit`'s callback, so that the two take turns and drift hits both alike.
+Needs torch and grain. The bare steps are one compiled loop of the trainer's step, on one batch.
+They run in `fit`'s callback, so that the two take turns and drift hits both alike.
 """
 
 import argparse

@@ -145,8 +145,8 @@ def fit(
         return Job(loop, judge, None, start, plan).run()
 
     settings = {
-        **data_settings("data set", source, data),
-        **data_settings("validation set", judge and judge.parts.source, validation),
+        **data_settings("data set", source, data, task.digest),
+        **data_settings("validation set", judge and judge.parts.source, validation, task.digest),
         "key": digest_of_arrays(jax.random.key_data(key)),
         "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
         "state": digest_of_arrays(state),

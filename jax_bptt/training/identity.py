@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -178,14 +178,16 @@ class Identity:
         return np.allclose(theirs[known], ours[known], self._tolerance, 0)
 
 
-def data_settings(name: str, source: Any, given: Any) -> dict[str, Any]:
+def data_settings(
+    name: str, source: Any, given: Any, digest: Callable[[Any], str]
+) -> dict[str, Any]:
     """How the data are known before any batch is read. Of a file, only a sample is read."""
     if isinstance(source, Reader) and not isinstance(source, Calls):
         return {name: "a loader"}
     if given is None or callable(given):
         return {name: None}
     settings = {f"{name} (a sample differs)": digest_of_arrays(jax.tree.map(mapped.sample, source))}
-    return settings if mapped.is_mapped(source) else {name: digest_of_arrays(source), **settings}
+    return settings if mapped.is_mapped(source) else {name: digest(given), **settings}
 
 
 def _programs(loop: Loop, params: Params, metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,10 +6,13 @@ from typing import Any
 
 from jax import Array
 
+from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.files.saving import model_header
 from jax_bptt.layers.contexts import Params
+from jax_bptt.layers.protocol import each_input
+from jax_bptt.network.batch import Batch, as_array, as_batch
 from jax_bptt.network.model import Network
-from jax_bptt.network.shapes import size_of
+from jax_bptt.network.shapes import kind_of, size_of
 from jax_bptt.training.data.intake import (
     FunctionIntake,
     NetworkIntake,
@@ -44,6 +47,12 @@ class NetworkTask:
     def arrays(self, batch: Any) -> Any:
         """What the user gave as a batch, as the arrays that are read of it."""
         return network_arrays(self._model, batch)
+
+    def digest(self, data: Any) -> str:
+        """Of a whole data set, in the shapes that the user gave. Checkpoints record it."""
+        inputs, *rest = as_batch(data)
+        inputs = each_input(lambda name, _, x: as_array(name, x), kind_of(self._model), inputs, "")
+        return digest_of_arrays([inputs, *map(as_array, Batch._fields[1:], rest)])
 
     def prepare(self, first: Any, key: Array) -> None:
         self._size = size_of(first.inputs)
@@ -80,6 +89,9 @@ class FunctionTask:
         self.trainer = GradientTrainer(objective, Optimizer(optimizer))
         self.params, self.whole, self.arrays = objective.trained, objective.whole, function_arrays
         self.header = {"layers": None, "input_size": None}
+
+    def digest(self, data: Any) -> str:
+        return digest_of_arrays(function_arrays(data))
 
     def prepare(self, first: Any, key: Array) -> None:
         return

@@ -202,6 +202,21 @@ def test_checkpoints_of_the_first_release_resume(dtype, tmp_path):
     assert_close(resumed, unbroken, 1e-5 if dtype == "float32" else 5e-2)
 
 
+def test_a_released_checkpoint_of_tokens_without_a_feature_axis_resumes(tmp_path):
+    """This call wrote the fixture, with 12 steps, at commit 76b0709."""
+    model, tokens = (
+        jb.Network(jb.Embed(5, 2), jb.GRU(3), jb.Dense(5)),
+        np.arange(60).reshape(6, 10) % 5,
+    )
+    given = model, jb.Batch(tokens, tokens), optax.adam(0.01), 20, None, jb.losses.cross_entropy, 4
+    fixture = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1_tokens.npz"
+    (tmp_path / "checkpoint.npz").write_bytes(fixture.read_bytes())
+    resumed, unbroken = (
+        jb.fit(*given, jb.Batch(tokens.tolist(), tokens), d) for d in (tmp_path, None)
+    )
+    assert_close(resumed.history.loss, unbroken.history.loss, 1e-5)
+
+
 JOB = """if True:
     import itertools, sys, numpy as np, optax, jax_bptt as jb
     ones, calls = np.ones((1, 1, 1)), itertools.count()
