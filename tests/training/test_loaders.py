@@ -209,6 +209,16 @@ def test_ctrl_c_and_signals_in_a_loader_keep_the_work(tmp_path):
     assert_equal(fit_line(stopping(int), epochs=1, directory=tmp_path / "b")[:3], run[:3])
 
 
+def test_ctrl_c_in_the_wait_for_many_steps_keeps_those_before(tmp_path, monkeypatch):
+    loader, landed = Loader(lambda _: range(10**4)), loop.Flight.landed
+    monkeypatch.setattr(job, "_DISPATCH_SECONDS", 1e9)
+    stopping = lambda x: raising(KeyboardInterrupt) if loader.given > 9 else landed(x)  # noqa: E731
+    monkeypatch.setattr(loop.Flight, "landed", stopping)
+    with pytest.raises(jb.Interrupted) as caught:
+        spell(loader, epochs=1, directory=tmp_path)
+    assert caught.value.run.step == len(np.load(tmp_path / "checkpoint.npz")["records"]) == 1
+
+
 @pytest.mark.parametrize("stop", [2, 14, 17])
 def test_a_seeded_loader_resumes_exactly(stop, tmp_path):
     metrics = {"error": jb.metrics.absolute_error}

@@ -14,7 +14,8 @@ from jax_bptt.engine.fingerprint import digest_of_arrays
 FIRST_STEPS = 3
 """A run is known by these steps: a resumed one repeats them, and must get the same."""
 
-_PLACES_KEPT, _BATCHES_COMPARED = 256, 32
+_PLACES_KEPT = 2**13  # Ctrl-C may send a run back by all the steps since its last pause.
+_BATCHES_COMPARED = 32
 _ENDLESS = 2**40  # An endless grain data set has a length above this.
 
 
@@ -214,9 +215,7 @@ class Reader:
         try:
             batch = self._arrays(given)
         except (ValueError, TypeError, RuntimeError) as error:
-            advice = " A loader gives whole batches, which jb.pad makes from rows." * (
-                not self._step
-            )
+            advice = "" if self._step else " A loader gives whole batches, such as jb.pad makes."
             raise ValueError(f"In {self.position(self._step)}: {error}{advice}") from None
         self._keep(batch)
 
@@ -239,12 +238,11 @@ class Reader:
             return
         if not self._step:
             raise ValueError(f"{self._name} is empty: its first pass gave no batch.")
+        advice = " For a single pass, give epochs=1." if self._trains else ""
         raise ValueError(
             f"{self._name} gave no batch in pass {self._place.passes + 1}, after {self._step} "
             "batches in all. A generator or an iterator can be read only once. Give a list, or an "
-            "object whose __iter__ starts afresh."
-            + " For a single pass, give epochs=1."
-            * self._trains
+            f"object whose __iter__ starts afresh.{advice}"
         )
 
 
