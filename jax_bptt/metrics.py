@@ -17,7 +17,8 @@ def accuracy(output: Array, target: Array) -> Array:
 
     For an integer label, as in `cross_entropy`, the largest logit must be the label's. For a
     target per logit, as in `binary_cross_entropy`, each logit is an answer of its own, and
-    must be positive just where its target is above one half.
+    must be positive just where its target is above one half. So `fit` and `score` refuse a
+    batch of eight or more targets that are all one-hot: give those as integer labels.
 
     Examples:
         >>> print(jb.metrics.accuracy(jnp.array([0.2, 1.5, -1.0]), 1))

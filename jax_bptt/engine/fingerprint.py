@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
+from jax_bptt.engine.flat import is_key
 from jax_bptt.engine.graph import CALLS, RULES, aval, called, is_callback, opened
 from jax_bptt.engine.rules import trace_rule
 
@@ -104,7 +104,7 @@ class _Digests:
         if is_traced or isinstance(x, jax.Ref) or not getattr(x, "is_fully_addressable", True):
             self.is_traced, self.calls_out = self.is_traced | is_traced, True
             return "0"
-        if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
+        if is_key(x):
             with jax.ensure_compile_time_eval():
                 x = jax.random.key_data(x)
         return digest_of_arrays(x)

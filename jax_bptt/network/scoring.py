@@ -40,9 +40,7 @@ def measure(
     value, weight, counts = _read(metric, output, live, target, weight)
     if value.dtype != bool:
         return _weighted(output.dtype, value, weight, counts)
-    return (value & counts).astype(output.dtype).sum(), counts.astype(jnp.int32).sum(
-        dtype=jnp.int32
-    )
+    return (value & counts).astype(output.dtype).sum(), counts.sum(dtype=jnp.int32)
 
 
 def _read(

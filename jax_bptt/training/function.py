@@ -31,14 +31,13 @@ class FunctionObjective:
     def __init__(self, function: Function, params: Params, mesh: Devices) -> None:
         self.loss, self.mesh = function, as_mesh(mesh)
         leaves, self._structure = jax.tree.flatten(_with_float_arrays(params))
-        dtypes = [jnp.result_type(x) if _is_trained(x) else None for x in leaves]
-        if all(dtype is None for dtype in dtypes):
+        self._leaves = [(None, jnp.result_type(x)) if _is_trained(x) else (x, None) for x in leaves]
+        self.trained = self._structure.unflatten([x if _is_trained(x) else None for x in leaves])
+        if not jax.tree.leaves(self.trained):
             raise ValueError(
                 "To train an objective, fit needs the weights to start from as params=, a pytree "
                 "that has floating arrays."
             )
-        self._leaves = [(None, t) if t is not None else (x, None) for x, t in zip(leaves, dtypes)]
-        self.trained = self._structure.unflatten([x if _is_trained(x) else None for x in leaves])
 
     def whole(self, trained: Params) -> Params:
         """The weights in the form and the dtypes that the user gave."""

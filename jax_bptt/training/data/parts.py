@@ -82,12 +82,9 @@ class Parts:
         for step in reader.one_pass():
             with located(f"In {reader.position(step)}"):
                 batch, state = intake.checked(reader.read(step), intake.state)
-            (rows, steps), is_last = (
-                intake.shape(batch),
-                reader.is_last(step),
-            )
+            rows, steps = intake.shape(batch)
             where = slice(first, first := first + rows), slice(0, steps)
-            yield Part(*intake.padded(batch, state, is_last), where)
+            yield Part(*intake.padded(batch, state, reader.is_last(step)), where)
 
     def _divided(self, total: int, steps: int) -> Iterator[Part]:
         intake, (rows, chunk) = self._intake, self._size
@@ -96,7 +93,8 @@ class Parts:
             whole = slice(0, total), slice(0, steps)
             yield Part(*intake.checked(batch, intake.state, self.name), whole)
             return
-        data, first_state = sources.divisible(intake, self.source, self.name)
+        data: Any = self.source
+        first_state = sources.state_of_rows(intake, data, self.name)
         for row, k in itertools.product(
             range(0, total, rows), range(0, max(steps, 1), max(chunk, 1))
         ):

@@ -100,16 +100,18 @@ def feed_of(
         return feeds.Generated(intake, source, key, mesh)
     if rows and stream:
         raise ValueError("A stream takes all rows at every step, so it has no batch_size.")
+    total = intake.shape(source)[0]
     if (rows or stream) and is_mapped(source):
-        data = divisible(intake, source, "data")
+        data = source, state_of_rows(intake, source, "data")
         if stream and isinstance(intake, NetworkIntake):
             return loaded.MappedStream(intake, data, stream)
         overlap = any(isinstance(x, Windows) and x.overlap for x in jax.tree.leaves(source))
-        return loaded.MappedRows(intake, data, Order(intake.shape(source)[0], rows, key, overlap))
+        return loaded.MappedRows(intake, data, Order(total, rows, key, overlap))
     data = _checked_whole(intake, source)
     if stream and isinstance(intake, NetworkIntake):
         return feeds.Stream(feeds.StreamPlan(intake, data[0], stream), data, mesh)
-    total = intake.shape(divisible(intake, source, "data")[0] if rows else source)[0]
+    if rows and not isinstance(intake, NetworkIntake):  # A network's own checks cover this.
+        state_of_rows(intake, source, "data")
     return feeds.Shuffled(intake, data, Order(total, rows, key), mesh)
 
 
@@ -128,8 +130,8 @@ def _checked_whole(intake: Intake, batch: Any) -> tuple[Any, State]:
     return data
 
 
-def divisible(intake: Intake, batch: Any, name: str) -> tuple[Any, State]:
-    """A data set and its state, once it is clear that all arrays have the same rows and steps."""
+def state_of_rows(intake: Intake, batch: Any, name: str) -> State:
+    """The state for each row of a data set, whose arrays must all have its rows and steps."""
     rows, steps = intake.shape(batch)
     state = jax.tree.map(np.asarray, for_rows(intake.state, rows))
     if not rows:
@@ -144,4 +146,4 @@ def divisible(intake: Intake, batch: Any, name: str) -> tuple[Any, State]:
                     f"The shape of {owner}{jax.tree_util.keystr(path)} must start with {start}, as "
                     f"those of the other arrays of {name} do, but is {x.shape}."
                 )
-    return batch, state
+    return state
