@@ -17,6 +17,30 @@ def run(step, x, u):
     return np.array(states)
 
 
+def lag(u, time_constant, delay=0):
+    """Of unit gain, from rest, with the input held between samples."""
+    rate, late = -np.expm1(-1 / time_constant), np.pad(u, (delay + 1, 0), "edge")[: len(u)]
+    return run(lambda x, u: x + rate * (u - x), u[0], late)
+
+
+def servo(seed, samples=8000):
+    """A stage with friction, under feedback, with a thousand samples to a movement."""
+    knots = np.random.default_rng(seed).uniform(0, 1, samples // 1000 + 1)
+
+    def step(x, wanted):
+        force = np.clip(60 * (wanted - x[0]) - 8 * x[1], -20, 20)
+        return (
+            x[0] + x[1] / 1000,
+            x[1] + (force - 3 * x[1] - 0.3 * np.tanh(x[1] / 0.01)) / 1000,
+            force,
+        )
+
+    states = run(
+        step, (knots[0], 0, 0), np.interp(np.arange(samples) / 1000, range(len(knots)), knots)
+    )
+    return states[:, 2], states[:, 0]
+
+
 def friction(seed, samples=6000):
     """A cart's speed, with dry friction and drag. It takes some 1000 samples to settle."""
     u = held(np.random.default_rng(seed), samples, 50, 400)

@@ -101,6 +101,7 @@ EXAMPLES = {
     "japanese_vowels": ["japanese_vowels_train.ts", "japanese_vowels_test.ts"],
     "jsb_chorales": ["jsb_chorales.json"],
     "benchmarks/fit": [],
+    "benchmarks/forty_machines": [],
     "benchmarks/gradient": [],
     "benchmarks/identification": ["tanks", "cascaded_tanks.csv"],
     "benchmarks/jobs": [],

@@ -6,9 +6,9 @@ import numpy as np
 import optax
 
 from jax_bptt import classic
-from jax_bptt.cli.commands import describe
+from jax_bptt.cli.report import describe
 from jax_bptt.identification.identify import identify
-from jax_bptt.identification.plant import WARMUP, Scores
+from jax_bptt.identification.plant import Scores
 from jax_bptt.layers.cells.gru import GRU
 from jax_bptt.layers.stateless import Dense
 from jax_bptt.network.batch import Batch
@@ -80,9 +80,12 @@ def _spring(random: np.random.Generator, samples: int) -> tuple[np.ndarray, np.n
 
 def _identify_spring(random: np.random.Generator) -> None:
     plant = identify(*_spring(random, 1000), quick=True)
-    print(describe(dataclasses.replace(plant, input_names=("force",), output_names=("position",))))
+    named = dataclasses.replace(plant, input_names=("force",), output_names=("position",))
+    print(describe(named, ["the recording"], "samples"))
     force, position = _spring(random, 1000)
-    rmse, share = Scores.of(plant.simulate(force, position)[WARMUP:, None], position[WARMUP:, None])
+    rmse, share = Scores.of(
+        plant.simulate(force, position)[:, None], position[:, None], plant.warmup
+    )
     print(
         f"On a fresh recording: RMSE {rmse[0]:.3f} mm, fit {share[0]:.1f}%. The noise is 0.05 mm."
     )

@@ -41,16 +41,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jax-bptt", description="Recurrent networks, trained by the adjoint.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="check the gradient, train a network and identify a machine")
-    fit = commands.add_parser("fit", help="identify a machine from a CSV recording")
+    fit = commands.add_parser("fit", help="identify a machine from CSV recordings")
     simulate = commands.add_parser("simulate", help="run an identified machine on a CSV's inputs")
     simulate.add_argument("model", type=Path, help="a file from `fit`")
+    simulate.add_argument("data", type=Path, help="a CSV file with one row per sample")
+    fit.add_argument("data", type=Path, nargs="+", help="a CSV file for each recording")
     for command in (fit, simulate):
         add = command.add_argument
-        add("data", type=Path, help="a CSV file with one row per sample, evenly spaced in time")
         for side in ("inputs", "outputs"):
-            add(
-                f"--{side}", nargs="+", metavar="NAME", required=command is fit, help="column names"
-            )
+            meaning = "the columns' names, or their numbers from 1"
+            add(f"--{side}", nargs="+", metavar="NAME", required=command is fit, help=meaning)
         add(
             "--rows",
             type=_rows,
@@ -67,12 +67,13 @@ def _parser() -> argparse.ArgumentParser:
         )
         add("--no-stamps", action="store_true", help="take the rows as evenly spaced")
         add("--plot", type=Path, metavar="FILE", help="draw measured against simulated")
+        add("--force", action="store_true", help="replace files that this command did not write")
     fit.add_argument("--model", type=Path, required=True, metavar="FILE", help="where to save it")
     fit.add_argument("--seed", type=int, default=0, help="the same seed gives the same model")
     fit.add_argument("--quick", action="store_true", help="try fewer models")
     warmup = "rows whose measured outputs set the initial state (50, or twice the delay)"
     simulate.add_argument("--warmup", type=int, metavar="N", help=warmup)
-    simulate.add_argument("--to", type=Path, metavar="FILE", help="write the outputs as CSV")
+    simulate.add_argument("--to", type=Path, metavar="FILE", help="write times and outputs as CSV")
     return parser
 
 

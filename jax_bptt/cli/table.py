@@ -1,46 +1,34 @@
-"""Named columns of numbers from a CSV file, as people save them."""
+"""Columns of numbers and their time stamps from a text file, as people save them."""
 
-import csv
-import io
-import math
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import charset_normalizer
 import numpy as np
+from bs4 import UnicodeDammit
 
-from jax_bptt.cli.numbers import absences, is_number, to_numbers
-from jax_bptt.cli.rows import Header, data_cells
-from jax_bptt.cli.stamps import stamp_places, to_seconds
+from jax_bptt.cli.layout import KINDS, Header, data_cells, find_header, key, time_unit
+from jax_bptt.cli.numbers import ABSENT, is_number, read_with, to_numbers
+from jax_bptt.identification import dates
 
 MOST_BYTES, MOST_ROWS = 500_000_000, 5_000_000
-_HEADER_WITHIN = 200
-_SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas"}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "cp1250", "cp1251"]
-_FORMULA = ("=", "+", "-", "@")
+# A capital T or Ts is a temperature. The name may be followed by a unit.
+CLOCK = re.compile(
+    r"(?i)([#%] ?|_)?((?-i:ts?)|((elapsed|unix|local|utc)[ _]?)?time([ _]?stamp)?|date([ _/]?time)?"
+    r"|elapsed|epoch|(milli)?seconds|millis|zeit(stempel)?|uhrzeit|datum|x-axis)"
+    r"(_(s|ms|us|ns|sec|min|h|utc)| ?[(\[,].*| ?/ ?([mnuμµ]?s|sec|min|h|d)| in \w+)?"
+)
 
 
 class Table(NamedTuple):
-    """Columns from a file.
-
-    Attributes:
-        names: as the file spells them.
-        values: (rows, names), with NaN where a value is missing.
-        times: each row's time stamp, if the file has a clock.
-        unread_stamps: whether a column is named as a clock, but could not be read as one.
-        first_row: the number of the first among the file's data rows.
-        layout: how the file was understood, in words.
-    """
-
-    names: tuple[str, ...]
-    values: np.ndarray
-    times: np.ndarray | None
-    unread_stamps: bool
-    first_row: int
-    layout: str
+    names: tuple[str, ...]  # As the file spells them, or the columns' numbers.
+    values: np.ndarray  # (rows, names), with NaN where a value is missing.
+    times: np.ndarray | None  # The index to give a frame of the values, if there is a clock.
+    time_unit: str  # That of the period which those times give, or "" if it is unknown.
+    stamps: Any  # The time columns as a frame of text, whether they were understood or not.
+    first_row: int  # The number of the first among the file's data rows.
+    layout: str  # How the file was understood, in words.
 
 
 def read_table(
@@ -53,123 +41,92 @@ def read_table(
     use_stamps: bool = True,
 ) -> Table:
     """The columns `needed`, then the `optional` ones, which are all NaN if they are absent."""
-    asked = [*needed, *optional]
-    text = _read_text(path, asked)
-    header = _find_header(path, text, needed)
-    places = [_place(header.cells, name) for name in asked]
+    lines, asked, missing = _read_lines(path), [*needed, *optional], (missing or "").strip().lower()
+    header = find_header(lines, needed, [*ABSENT, missing], decimal)
+    places = [_place(header, name, name in needed) for name in asked]
     found = [place for place in places if place is not None]
     if len(set(found)) < len(found):
         raise ValueError(f"The same column is named twice among {', '.join(map(repr, asked))}.")
-    named = [i for i in stamp_places(header.cells) if i not in found]
-    # Dates in the first column are a clock under any name, or under none.
-    stamps = [i for i in named or [0] if use_stamps and i not in found]
-    try:
-        cells, notes = data_cells(text, header, found, stamps, absences(missing))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    cells, units = data_cells(lines, header, found, [*ABSENT, missing])
     first, stop = rows.start or 0, len(cells) if rows.stop is None else rows.stop
     if not first < stop <= len(cells):
         wanted = "" if rows == slice(None) else f", so it has no rows {first}:{stop}"
-        raise ValueError(f"{path} has {len(cells)} data rows{wanted}.")
+        raise ValueError(f"it has {len(cells)} data rows{wanted}.")
+    spelled = {i: header.names[i] if header.has_names else str(i + 1) for i in found}
+    kind, chosen = KINDS[header.separator], slice(first, stop)
+    usual = "." if kind in ("commas", "spaces") else ""
+    numbers, has_commas = to_numbers(cells[found], chosen, usual, decimal, missing, spelled)
+    above, last = numbers.iloc[:-1], numbers.iloc[-1]
+    is_sum = np.allclose(above.sum(), last, 1e-3, 0) and (abs(last) > abs(above).max()).any()
+    if is_sum and len(above) >= 10:
+        advice = f"Leave it out with --rows {first}:{stop - 1}."
+        raise ValueError(f"line {last.name} holds the sums of the rows above it. {advice}")
+    clocks = _clock_places(cells, header.names, found)
+    labels = {i: " ".join([header.names[i], *units[i]]) for i in clocks if use_stamps}
+    times, unit = _read_times(cells.iloc[chosen], labels)
+    text = cells[clocks].iloc[chosen]
+    text.columns = [header.names[i] if any(header.names) else "time" for i in clocks]
+    layout = [kind if len(header.names) > 1 else "one column"]
+    layout += [f"names on line {header.line}" if header.has_names else "columns by number"]
+    layout += [f"data on lines {cells.index[0]} to {cells.index[-1]}"]
+    layout += ["decimal commas"] * has_commas + ["time stamps"] * (times is not None)
+    names = tuple(name if i is None else spelled[i] for name, i in zip(asked, places))
+    values = numbers.reindex(columns=[-1 if i is None else i for i in places]).to_numpy(float)
+    return Table(names, values, times, unit, text, first, ", ".join(layout))
 
-    def where(row: int, place: int) -> str:
-        return f"{path}, line {cells.index[row]} (data row {row}), column {header.cells[place]!r}"
 
-    chosen = slice(first, stop)
-    numbers, mark = to_numbers(cells[found], chosen, header.separator, decimal, missing, where)
-    absent = np.full(stop - first, np.nan)
-    values = np.column_stack([absent if place is None else numbers[place] for place in places])
-    names = tuple(name if i is None else header.cells[i] for name, i in zip(asked, places))
-    separator = _SEPARATORS[header.separator] if len(header.cells) > 1 else "one column"
-    layout = [separator, f"names on line {header.line}"]
-    times = to_seconds(cells[stamps].iloc[chosen], numeric=bool(named))
-    layout += ["decimal commas"] * (mark == ",") + notes + ["time stamps"] * (times is not None)
-    if len(values) > 10 and _is_total(values[:, [place is not None for place in places]]):
-        raise ValueError(
-            f"{path}, line {cells.index[stop - 1]} holds the sums of the rows above it. "
-            f"Leave it out with --rows {first}:{stop - 1}."
+def _read_lines(path: Path) -> list[str]:
+    if path.stat().st_size > MOST_BYTES or path.read_bytes().count(b"\n") > MOST_ROWS + 200:
+        raise ValueError(f"it is past the limit of {MOST_ROWS:,} rows and {MOST_BYTES:,} bytes.")
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252", "latin-1"])
+    # Padding after the last line is harmless, but within a line it may have cut a number short.
+    lines = re.split(r"\r*\n|\r|(?<=[\r\n])\0+\s*\Z", str(decoded.unicode_markup).strip("\x1a"))
+    if line := next((n + 1 for n, text in enumerate(lines) if "\0" in text), 0):
+        advice = (
+            "Delete it if a logger lost power. If this is not a text file in UTF-8, save it so."
         )
-    unread = times is None and use_stamps and bool(named)
-    return Table(names, values, times, unread, first, ", ".join(layout))
+        raise ValueError(f"line {line} holds NUL bytes. {advice}")
+    if not any(map(str.strip, lines)):
+        raise ValueError("it is empty.")
+    return lines
 
 
-def as_text_cell(name: str) -> str:
-    """The name, such that a spreadsheet will not take it for a formula."""
-    return "'" + name if name.lstrip().startswith(_FORMULA) else name
-
-
-def _is_total(values: np.ndarray) -> bool:
-    above, last = values[:-1], values[-1]
-    stands_out = abs(last) > np.nan_to_num(abs(above)).max(0)
-    return np.allclose(np.nansum(above, 0), last, rtol=1e-3, atol=0) and bool(stands_out.any())
-
-
-def _read_text(path: Path, names: Sequence[str]) -> str:
-    limit = f"past the limit of {MOST_ROWS:,} rows and {MOST_BYTES // 10**6} MB"
-    if path.stat().st_size > MOST_BYTES:
-        raise ValueError(f"{path} is {limit}.")
-    data = path.read_bytes()
-    if max(data.count(b"\n"), data.count(b"\r")) > MOST_ROWS + _HEADER_WITHIN:
-        raise ValueError(f"{path} is {limit}.")
-    readings = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.6)
-    if not readings:
-        raise ValueError(f"{path} is not a text file. From a spreadsheet, save it as CSV.")
-    # Among numbers there are too few letters to go by, so the names decide between readings.
-    text = max(map(str, readings), key=lambda x: sum(_key(n) in _key(x[:50_000]) for n in names))
-    return re.sub(r"\r*\n|\r", "\n", text.lstrip("\ufeff"))
-
-
-def _key(name: str) -> str:
-    plain = " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
-    plain = plain.removeprefix("# ")  # As numpy.savetxt writes a header.
-    return plain[1:] if plain.startswith("'") and plain[1:].startswith(_FORMULA) else plain
-
-
-def _candidates(text: str) -> Iterator[Header]:
-    """Each of the first lines as a header, with each separator."""
-    lines = io.StringIO(text[:4_000_000]).readlines()[: _HEADER_WITHIN + 10]
-    for start in range(min(len(lines), _HEADER_WITHIN)):
-        for separator in _SEPARATORS:
-            reader = csv.reader(
-                lines[start : start + 10], delimiter=separator, skipinitialspace=True
-            )
-            try:
-                cells = [" ".join(cell.split()) for cell in next(reader)]
-            except csv.Error:
-                continue
-            last = start + reader.line_num
-            yield Header(separator, cells, last, sum(map(len, lines[:last])))
-
-
-def _find_header(path: Path, text: str, needed: Sequence[str]) -> Header:
-    candidates = list(_candidates(text))
-
-    def absent(header: Header) -> list[str]:
-        keys = set(map(_key, header.cells))
-        return [name for name in needed if _key(name) not in keys]
-
-    def words(header: Header) -> list[str]:
-        return [cell for cell in header.cells if cell and not is_number(cell)]
-
-    if matches := [header for header in candidates if not absent(header)]:
-        # A title may name the columns too. The header is the last such row above the numbers.
-        first = matches[0]
-        place = list(map(_key, first.cells)).index(_key(needed[0]))
-        below = (h for h in candidates if h.separator == first.separator and h.line > first.line)
-        numbers = next(
-            (h.line for h in below if any(map(is_number, h.cells[place:][:1]))), math.inf
-        )
-        return max((h for h in matches if h.line < numbers), key=lambda h: (h.line, len(h.cells)))
-    if not candidates:
-        raise ValueError(f"{path} is empty.")
-    likeliest = min(candidates, key=lambda header: (len(absent(header)), -len(words(header))))
-    names = ", ".join(repr(name[:40]) for name in words(likeliest)[:60]) or "none"
-    raise ValueError(f"{path} has no column {absent(likeliest)[0]!r}. The names found are {names}.")
-
-
-def _place(cells: list[str], name: str) -> int | None:
-    alike = [i for i, cell in enumerate(cells) if _key(cell) == _key(name)]
-    places = [i for i in alike if cells[i] == name.strip()] or alike
+def _place(header: Header, name: str, is_needed: bool) -> int | None:
+    names = header.names
+    if not header.has_names and name.isdecimal() and 0 < int(name) <= len(names):
+        return int(name) - 1
+    alike = [i for i, cell in enumerate(names) if key(cell) == key(name)]
+    places = [i for i in alike if names[i] == name.strip()] or alike
     if len(places) > 1:
         raise ValueError(f"Columns {places[0] + 1} and {places[1] + 1} are both named {name!r}.")
+    if is_needed and not places:
+        found = ", ".join(repr(cell[:40]) for cell in names[:60] if cell) or "none"
+        advice = f"Columns also go by number, from 1 to {len(names)}."
+        advice += "" if found.isascii() else " If letters look wrong, save the file in UTF-8."
+        raise ValueError(f"it has no column {name!r}. The names found are {found}. {advice}")
     return places[0] if places else None
+
+
+def _clock_places(cells: Any, names: list[str], used: list[int]) -> list[int]:
+    """Dates in the first columns are a clock under any name, and so are even steps under none."""
+    top, free = cells.head(100), [i for i in range(len(names)) if i not in used]
+    steps = read_with(top[0], ".").fillna(read_with(top[0], ",")).diff()
+    is_even = (abs(steps - steps.quantile(0.5)) < steps / 4).mean() > 0.8
+    texts = [i for i in free if i < 2 and not any(map(is_number, top[i]))]
+    dated = [i for i in texts if dates.readings(top[i])]
+    counted = [0] if is_even and 0 in free and not any(names) else []
+    return [i for i in free if CLOCK.fullmatch(names[i])] or dated or counted
+
+
+def _read_times(cells: Any, labels: dict[int, str]) -> tuple[np.ndarray | None, str]:
+    """A date with its time comes first. If that cannot be read, the steadiest reading counts."""
+    pair = sorted([cells[i] for i in labels][:2], key=lambda text: ":" in "".join(text.head(9)))
+    joined = dates.readings((pair[0] + " " + pair[1]).str.strip()) if len(pair) == 2 else []
+    found = [(times, "s") for times in joined]
+    for i in [] if found else labels:
+        for mark in ".," if any(map(is_number, cells[i].head(100))) else "":
+            if dates.covers(times := read_with(cells[i], mark).to_numpy(), cells[i]):
+                found.append((times, "s" if dates.is_serial(times) else time_unit(labels[i])))
+        found += [(times, "s") for times in dates.readings(cells[i])]
+    ticking = [reading for reading in found if dates.unsteadiness(reading[0]) < np.inf]
+    return min(ticking, key=lambda reading: dates.unsteadiness(reading[0]), default=(None, ""))

@@ -15,7 +15,8 @@ import numpy as np
 
 PathLike = str | os.PathLike[str]
 
-VERSION = 1
+VERSIONS = {"model": 1, "checkpoint": 1, "plant": 2}
+"""The format of each kind of file, as it is written."""
 _FORMAT, _HEADER = "jax_bptt", "header"
 
 
@@ -58,7 +59,8 @@ def write(path: PathLike, kind: str, header: Mapping[str, Any], arrays: Mapping[
     # NumPy's format has no name for bfloat16 and its like, so their bits are stored.
     dtypes = {name: x.dtype.name for name, x in stored.items() if x.dtype.kind == "V"}
     stored.update({name: stored[name].view(f"u{stored[name].itemsize}") for name in dtypes})
-    whole = {"format": _FORMAT, "version": VERSION, "kind": kind, "dtypes": dtypes, **header}
+    version = VERSIONS[kind]
+    whole = {"format": _FORMAT, "version": version, "kind": kind, "dtypes": dtypes, **header}
     stored[_HEADER] = np.array(json.dumps(whole))
     with replacing(path) as file:
         np.savez(file, allow_pickle=False, **stored)
@@ -90,10 +92,10 @@ def _opened(path: PathLike, kinds: tuple[str, ...]) -> Iterator[tuple[dict[str, 
             header = json.loads(archive[_HEADER].item()) if _HEADER in archive else None
             if not isinstance(header, dict) or header.get("format") != _FORMAT:
                 raise FileError(f"{path} is not a jax_bptt file: it has no header that says so.")
-            if header["version"] > VERSION:
+            if header["version"] > (newest := VERSIONS.get(header["kind"], 1)):
                 raise FileError(
                     f"{path} has format version {header['version']}, but this jax_bptt reads "
-                    f"up to version {VERSION}. Upgrade jax_bptt."
+                    f"up to version {newest}. Upgrade jax_bptt."
                 )
             if header["kind"] not in kinds:
                 raise FileError(f"{path} holds a {header['kind']}, not a {kinds[0]}.")

@@ -5,47 +5,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-HOLD = 10
-"""A simulation holds the last input through a jump in time of up to so many samples."""
 _LATE = 10  # Late stamps may catch up within so many rows.
 _FEW = 0.15  # A logger may lose or repeat this share of its rows in a regular way.
+_DRIFT = 0.02  # Clocks of one nominal period may differ by this share.
 _IGNORE = "If the time stamps mislead, give arrays, or --no-stamps on the command line."
 
 
 class Clock(NamedTuple):
-    """When the rows were sampled.
+    """When the rows were sampled."""
 
-    Attributes:
-        strides: the sampling periods from each row to the next. They are 1 where all is well
-            or nothing is known, 0 where a sample is repeated, and -1 where the stamps go back.
-        period: in seconds, or in the stamps' own unit if they are numbers; `None` if unknown.
-    """
-
+    # The periods from each row to the next: 1 as a rule, 0 for a repeat, -1 where time goes back.
     strides: np.ndarray
-    period: float | None = None
+    period: float | None = None  # In seconds for dates, and in their own unit for other numbers.
+    doubt: float = 0.0  # The share by which jitter or rounding may have put the period off.
+    may_be_days: bool = False  # Whether the stamps are numbers that may be a spreadsheet's dates.
 
     def require_period(self, period: float | None, whose: str) -> None:
-        if self.period and period and not 0.8 < self.period / period < 1.25:
+        units = np.array([1, 86_400, 1 / 86_400] if self.may_be_days else [1])
+        ratios = units * self.period / period if self.period and period else 1
+        if abs(np.log(ratios)).min() > _DRIFT + self.doubt:
             raise ValueError(
                 f"The samples are {self.period:.4g} apart in time, but those of {whose} are "
                 f"{period:.4g} apart. Resample the recording. {_IGNORE}"
             )
 
-    def on_grid(self, x: np.ndarray, bridged: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """`x` with a row of NaN after each jump, and where its own rows then are.
-
-        If `bridged`, a row is held through a short jump instead, and a repeated one counts once.
-        """
-        kept = (self.strides >= 0) & (self.strides <= HOLD) if bridged else self.strides == 1
-        counts = np.where(kept, self.strides, 2)
-        filled, places = x.repeat(counts, 0), counts.cumsum() - counts
-        filled[places[~kept] + 1] = np.nan
-        return filled, places
-
 
 def read(recording: Any) -> Clock:
     """The clock in the index of a pandas object. Anything else is evenly sampled."""
-    (times, are_labels), strides = _times(recording), np.ones(len(recording), int)
+    strides = np.ones(len(recording), int)
+    if not hasattr(recording, "iloc") or len(recording) < 2:
+        return Clock(strides)
+    from jax_bptt.identification import dates
+
+    times, are_labels = dates.of_index(recording.index, _IGNORE)
     moves = abs(np.diff(times)) > 0
     if not moves.any():
         return Clock(strides)
@@ -61,8 +53,14 @@ def read(recording: Any) -> Clock:
         )
     usual = np.nanmean(steps[~odd])
     strides[:-1][odd] = np.where(steps < 0, -1, (steps / usual).round().clip(0, 2**31))[odd]
-    known = not are_labels and moves.sum() >= 10
-    return Clock(strides, float(tick * usual) if known else None)
+    # Whole numbers that go up by one may be only the rows' numbers.
+    if (are_labels and tick == 1) or (moves & ~odd).sum() < 5:
+        return Clock(strides)
+    even = np.trim_zeros(steps[~odd & ~np.isnan(steps)])[1:]  # From the first tick to the last.
+    # Each end of a stretch is off by as much as its steps differ. Whole seconds may be rounded.
+    error = np.ptp(even) * (1 + odd.sum()) + (tick in (1, 60)) * (1 + min(odd.sum(), 5))
+    period = tick * even.mean() * (dates.DAY if dates.is_serial(times) else 1)
+    return Clock(strides, float(period), error / even.sum(), dates.may_be_days(times))
 
 
 def require_same_times(inputs: Any, outputs: Any) -> None:
@@ -81,7 +79,10 @@ def _odd_steps(steps: np.ndarray, times: np.ndarray, tick: float, exact: bool) -
     short = (steps >= 0) & (steps <= 2.5)
     standing = (steps == 0).sum() - (short & (steps > 1.5)).sum()
     if standing > max(2, _FEW * len(steps)) and not exact:
-        return (steps < 0) | (steps > 1.501)  # The clock ticks less often than the logger samples.
+        # The clock ticks less often than the logger samples, and 9.99 is finer than 10.0.
+        near, ticks = np.ones(len(steps)), np.pad(steps[steps > 0], 2, "reflect")
+        near[steps > 0] = np.median(np.lib.stride_tricks.sliding_window_view(ticks, 5), 1)
+        return (steps < 0) | (steps > 1.501 * near.clip(1))
     mean = steps[short].mean()
     odd = (abs(steps - 1) > 0.501) & (exact | ~_caught_up(times) | (steps < 0))
     doubtful, many = odd & short, mean > 1 + _FEW
@@ -115,20 +116,3 @@ def _scatter(times: np.ndarray) -> float:
         return 0.0
     since = times[rows] - times[rows[0]]
     return float(np.ptp(since - np.polyval(np.polyfit(rows, since, 1), rows)))
-
-
-def _times(recording: Any) -> tuple[np.ndarray, bool]:
-    """The stamps, and whether they are row labels, which tell of dropped rows unless mixed up."""
-    if not hasattr(recording, "iloc"):
-        return np.zeros(0), False
-    import pandas as pd
-
-    index: Any = recording.index
-    if isinstance(index, pd.PeriodIndex):
-        return np.where(index.isna(), np.nan, index.astype("int64")), True
-    if index.inferred_type in ("string", "date", "datetime"):
-        index = pd.to_datetime(index, "coerce", utc=True, format="ISO8601")
-    if index.dtype.kind in "mM":
-        return np.asarray((index - index.min()).total_seconds(), float), False
-    labels = index.dtype.kind in "iu" and index.is_monotonic_increasing
-    return np.asarray(index, float) if labels or index.dtype.kind == "f" else np.zeros(0), labels

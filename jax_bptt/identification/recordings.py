@@ -8,24 +8,42 @@ import numpy as np
 from jax_bptt.identification import clock
 from jax_bptt.network.batch import refuse
 
-HELD_OUT = 0.25
+HOLD = 10
+"""The last input is held through a gap of up to so many samples."""
 
 
 class Stretch(NamedTuple):
-    """Samples (time, columns) with no gap in the inputs. Those from `split` on are held out."""
+    """Samples (time, columns) with no gap in the inputs, and whether they start steady."""
 
     u: np.ndarray
     y: np.ndarray
-    split: int
+    steady: bool = False
+
+
+class Taps(NamedTuple):
+    """What a model is fed: these inputs, after these delays. An input may have several."""
+
+    inputs: np.ndarray
+    delays: np.ndarray
 
     @property
-    def training(self) -> "Stretch":
-        return Stretch(self.u[: self.split], self.y[: self.split], self.split)
+    def longest(self) -> int:
+        return int(self.delays.max())
 
-    def delayed(self, delays: np.ndarray) -> "Stretch":
-        """With each input shifted by its delay, and without the samples that then lack one."""
-        most = int(delays.max(initial=0))
-        return Stretch(shifted(self.u, delays)[most:], self.y[most:], max(self.split - most, 0))
+    def of(self, u: np.ndarray) -> np.ndarray:
+        """(time, taps). An input counts as constant before its first sample."""
+        return u[(np.arange(len(u))[:, None] - self.delays).clip(0), self.inputs]
+
+    def equals(self, other: "Taps") -> bool:
+        return np.array_equal(self, other)
+
+
+class Recording(NamedTuple):
+    """The rows (time, columns) as they were given, and the `Clock.strides` between them."""
+
+    u: np.ndarray
+    y: np.ndarray
+    strides: np.ndarray
 
 
 class Scaling(NamedTuple):
@@ -44,12 +62,6 @@ class Scaling(NamedTuple):
 
     def from_unit(self, x: Any) -> np.ndarray:
         return np.asarray(x, float) * self.deviation + self.mean
-
-
-def shifted(x: np.ndarray, delays: Any) -> np.ndarray:
-    """Each column so many steps later. It counts as constant before its first sample."""
-    times = np.arange(len(x))[:, None] - np.broadcast_to(delays, x.shape[1:])
-    return np.take_along_axis(x, times.clip(0, len(x) - 1), 0)
 
 
 def columns(name: str, x: Any, count: int | None = None) -> np.ndarray:
@@ -96,14 +108,14 @@ def listed(x: Any) -> list[Any]:
     return list(x) if np.ndim(x) == 3 else [x]
 
 
-def paired(inputs: Any, outputs: Any) -> tuple[list[tuple[np.ndarray, np.ndarray]], float | None]:
-    """Each recording's inputs and outputs, with a row of NaN at each jump; and their period."""
+def paired(inputs: Any, outputs: Any) -> tuple[list[Recording], float | None]:
+    """The recordings, and their period."""
     us, ys, period = listed(inputs), listed(outputs), None
     if len(us) != len(ys):
         raise ValueError(f"There are {len(us)} recordings of inputs, but {len(ys)} of outputs.")
-    names, pairs = (names_of(us[0]), names_of(ys[0])), list[tuple[np.ndarray, np.ndarray]]()
+    names, pairs = (names_of(us[0]), names_of(ys[0])), list[Recording]()
     for given in zip(us, ys):
-        widths = [x.shape[1] for x in pairs[0]] if pairs else [None, None]
+        widths = [x.shape[1] for x in pairs[0][:2]] if pairs else [None, None]
         u, y = (
             columns(side, by_names(side, x, own), width)
             for side, x, own, width in zip(("inputs", "outputs"), given, names, widths)
@@ -117,44 +129,115 @@ def paired(inputs: Any, outputs: Any) -> tuple[list[tuple[np.ndarray, np.ndarray
         clock.require_same_times(*given)
         times = max(map(clock.read, given), key=lambda c: (bool(c.period), (c.strides != 1).sum()))
         times.require_period(period, "an earlier recording")
-        pairs.append((times.on_grid(u)[0], times.on_grid(y)[0]))
+        pairs.append(Recording(u, y, times.strides))
         period = period or times.period
     return pairs, period
 
 
 def unbroken(u: np.ndarray) -> list[slice]:
     """The runs of rows in which no input is missing."""
-    edges = np.flatnonzero(np.diff(~np.isnan(u).any(1), prepend=False, append=False))
-    return [slice(int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]
+    return _runs(~np.isnan(u).any(1))
 
 
-def stretches(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Stretch]:
-    """The stretches that have a measured output, each up to its last one. Nothing is held out."""
-    found = []
-    for u, y in pairs:
-        for rows in unbroken(u):
-            if len(measured := np.flatnonzero(~np.isnan(y[rows]).all(1))):
-                stop = int(measured[-1]) + 1
-                found.append(Stretch(u[rows][:stop], y[rows][:stop], stop))
-    return found
+def on_grid(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The inputs and outputs of evenly spaced samples, and the place of each given row.
+
+    Short gaps are bridged, and a long one has NaN in the inputs. Rows with one stamp are one
+    sample, except that the first row always counts, since it says where the machine rested.
+    The outputs may end before the inputs.
+    """
+    u, y, strides = recording
+    u = u.copy()
+    for column in u.T:
+        for rows in _runs(np.isnan(column)):
+            if rows.start and rows.stop - rows.start <= HOLD:
+                column[rows] = column[rows.start - 1]
+    bridged = (strides >= 0) & (strides <= HOLD + 1)
+    counts = np.where(bridged, strides, 2)
+    counts[:1] = counts[:1].clip(1)
+    u, places = u.repeat(counts, 0), counts.cumsum() - counts
+    u[places[~bridged] + 1] = np.nan
+    measured = np.full((places[: len(y)].max(initial=-1) + 1, y.shape[1]), np.nan)
+    measured[places[: len(y)]] = y
+    return u, measured, places
+
+
+def stretches(recording: Recording) -> list[Stretch]:
+    """The stretches that have a measured output, each up to its last one.
+
+    Where an input may have changed during a short gap, the bridge is a guess that a fit should not
+    learn from. A few such gaps of some length split the recording. After any others the next
+    outputs do not count, unless that would take half of them.
+    """
+    u, y, places = on_grid(recording)
+    given, doubtful = np.zeros((2, len(u)), bool)
+    given[places[~np.isnan(recording.u).any(1)]] = True
+    gaps = _guessed(u, given)
+    cuts = [rows for rows in gaps if rows.stop - rows.start > 2]
+    for rows in gaps:
+        if len(cuts) <= max(len(u) / 500, 1) and rows in cuts:
+            u[rows] = np.nan
+        else:
+            doubtful[rows.start : rows.stop + 3 * HOLD] = True
+    if doubtful.mean() < 0.5:
+        y[doubtful] = np.nan
+    return [part for rows in unbroken(u) for part in _measured(u[rows], y[rows])]
+
+
+def starts_steady(u: np.ndarray, y: np.ndarray) -> bool:
+    """Whether scaled outputs stand still, but for noise, until a scaled input first moves."""
+    still = np.append((abs(u - u[0]) > 0.1).any(1), True).argmax()
+    for column in y.T:
+        known = column[~np.isnan(column)]
+        first = known[: max((~np.isnan(column[:still])).sum(), 4)]
+        if len(first) >= 4:
+            noise = np.median(abs(np.diff(known, 2))) / 1.65
+            levels = [third.mean() for third in np.array_split(first, 3)]
+            if np.ptp(levels) > 0.1 + 4 * noise / np.sqrt(len(first) / 3):
+                return False
+    return True
 
 
 def sampled(parts: Sequence[Stretch], most: int) -> list[Stretch]:
-    """About `most` samples, in pieces that are spread over the whole."""
-    total, size = sum(len(part.u) for part in parts), most // 8
+    """About `most` samples, in pieces that are spread over the times when the inputs move."""
+    total, size = sum(len(part.u) for part in parts), most // 4
     if total <= 1.25 * most:
         return list(parts)
-    pieces = [
-        (p.u[k : k + size], p.y[k : k + size]) for p in parts for k in range(0, len(p.u), size)
-    ]
-    chosen = np.linspace(0, len(pieces) - 1, max(round(len(pieces) * most / total), 1))
-    return stretches([pieces[round(i)] for i in chosen])
+    pieces = [(i, k) for i, part in enumerate(parts) for k in range(0, len(part.u), size)]
+    inputs = [parts[i].u[max(k - 1, 0) : k + size] for i, k in pieces]
+    spans = np.array([np.ptp(u, axis=0) for u in inputs])
+    moves = (spans / spans.max(0).clip(1e-300)).max(1)
+    # The response to a move at the end of a piece lies in the next.
+    weights = (moves + 0.5 * np.append(0, moves[:-1]) + 0.01) * [len(u) for u in inputs]
+    ends, count = weights.cumsum(), max(round(len(pieces) * most / total), 1)
+    kept, found = [np.zeros(len(part.u), bool) for part in parts], []
+    for i, k in np.array(pieces)[ends.searchsorted(ends[-1] * (np.arange(count) + 0.5) / count)]:
+        kept[i][max(k - size // 32, 0) : k + size] = True
+    for part, own in zip(parts, kept):
+        for rows in _runs(own):
+            steady = part.steady and not rows.start
+            found += [
+                piece._replace(steady=steady) for piece in _measured(part.u[rows], part.y[rows])
+            ]
+    return found
 
 
-def with_held_out(parts: Sequence[Stretch]) -> list[Stretch]:
-    """Hold out the last quarter of each stretch; or, of many alike, most of every fourth one."""
-    lengths = np.array([len(part.u) for part in parts])
-    splits = np.where(np.arange(len(parts)) % 4 == 3, np.ceil(lengths / 5), lengths)
-    if not 0.12 < 1 - splits.sum() / lengths.sum() < 0.35:
-        splits = np.ceil(lengths * (1 - HELD_OUT))
-    return [part._replace(split=int(split)) for part, split in zip(parts, splits)]
+def _guessed(u: np.ndarray, given: np.ndarray) -> list[slice]:
+    """The bridged gaps across which an input changes; or all, if one changes at every sample."""
+    if given.sum() < 2:
+        return []
+    small = 0.5 * u[given].std(0)
+    is_rough = (np.median(abs(np.diff(u[given], axis=0)), 0) > small).any()
+    gaps = [r for r in _runs(~given) if r.stop < len(u) and not np.isnan(u[r]).any()]
+    return [r for r in gaps if is_rough or (abs(u[r.stop] - u[r.start]) > small).any()]
+
+
+def _measured(u: np.ndarray, y: np.ndarray) -> list[Stretch]:
+    """A stretch up to the last measured output, if there is any."""
+    stops = np.flatnonzero(~np.isnan(y).all(1))[-1:] + 1
+    return [Stretch(u[:stop], y[:stop]) for stop in stops]
+
+
+def _runs(flags: Any) -> list[slice]:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    return [slice(int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]

@@ -1,168 +1,189 @@
-"""Choosing delays, size, weight decay and an ensemble, all by free simulation on held-out data."""
+"""Nonlinear models of growing size, for as long as they gain on samples that were held out."""
 
 import concurrent.futures
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import Array
 from tqdm import tqdm
 
-from jax_bptt.engine.precision import full_precision
-from jax_bptt.identification import guesses
-from jax_bptt.identification.guesses import Linear
-from jax_bptt.identification.problem import Candidate, Problem
-from jax_bptt.identification.recordings import Stretch
+from jax_bptt.identification import judging
+from jax_bptt.identification.evidence import has_structure, rms
+from jax_bptt.identification.judging import DOUBTFUL, FOLDS, Trial
+from jax_bptt.identification.linear import Linear
+from jax_bptt.identification.linear_search import LinearChoice
+from jax_bptt.identification.problem import MOST_STARTS, Candidate, Problem
+from jax_bptt.identification.recordings import Stretch, sampled
 
-_ROUNDING = 1e-4  # A linear model with an error below this is exact.
-_STEPS = 20
 _DECAYS = 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8  # Times the linear model's squared error.
-_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
+_SAMPLES = 2**14  # Sizes are compared on about so many, or on 40 time constants if that is more.
+_SHORT = 5000  # Shorter recordings leave more to chance, so each size is fitted for every fold.
+
+
+class _Fit(NamedTuple):
+    candidate: Candidate
+    trial: Trial
+    cost: float
 
 
 class Search:
-    """Its attributes always hold the best so far, so that it can be interrupted.
+    """`best` always gives the best so far, so that it can be interrupted."""
 
-    Attributes:
-        delays: each input's delay.
-        problem: the stretches, with those delays.
-        linear: the best linear model of each size.
-        nonlinear: every nonlinear candidate.
-    """
+    def __init__(
+        self, parts: Sequence[Stretch], linear: LinearChoice, moves: int, seed: int, bar: tqdm
+    ) -> None:
+        self._linear, self._random, self._bar = linear, np.random.default_rng(seed), bar
+        self._stop, self._pool = threading.Event(), list[_Fit]()
+        self._whole = [part._replace(steady=part.steady and linear.rests) for part in parts]
+        self._parts = sampled(
+            self._whole, int(np.clip(40 * linear.trial.base.slowest, _SAMPLES, 2**16))
+        )
+        self._folds = judging.folds_of(self._parts, linear.trial.base, moves)
+        self._samples, self._tried = len(self._folds), False
+        self._budget = 35 * max(self._samples / 2000, 1) ** 0.7
 
-    def __init__(self, parts: Sequence[Stretch], key: Array, bar: tqdm) -> None:
-        self._parts, self._key, self._bar, self._jobs = parts, key, bar, 0
-        self._stop = threading.Event()
-        self.delays = np.zeros(parts[0].u.shape[1], int)
-        self.problem = Problem(parts, self._stop)
-        self.linear: dict[int, Candidate] = {}
-        self.nonlinear: list[Candidate] = []
+    def run(self, quick: bool) -> bool:
+        """More states, then more hidden units, then more starts, until only noise is left.
 
-    def fit_linear(self, quick: bool) -> None:
-        """Larger and larger linear models, with and without the delays that regression suggests."""
-        self._bar.set_description("linear models")
-        self._grow_linear(self.problem, self.linear, quick)
-        delays = guesses.delays([part.training for part in self.problem.parts])
-        parts = [part.delayed(delays) for part in self._parts]
-        kept = sum(part.split for part in parts) / sum(part.split for part in self._parts)
-        if delays.any() and kept > 0.7:
-            problem, linear = Problem(parts, self._stop), dict[int, Candidate]()
-            self._grow_linear(problem, linear, quick)
-            # Many states can mimic a delay, so doing as well with half as many counts too.
-            simpler = 2 * _enough(linear) <= _enough(self.linear)
-            if _least(linear.values()).cost < (1.05 if simpler else 0.85) * self.best_linear.cost:
-                self.delays, self.problem, self.linear = delays, problem, linear
-
-    def fit_nonlinear(self, starts: int, quick: bool) -> None:
-        """A few starts for each of a few sizes, then more for the size that did best."""
-        if self.best_linear.error < _ROUNDING:
-            return
-        self._bar.set_description("nonlinear models")
-        base, outputs = _enough(self.linear), self.problem.y.shape[1]
-        # A linear model that explains little, as of a rectifier, says nothing about the order.
-        size, hidden = base + 2 * (self.best_linear.error > 0.7), 4 + 4 * outputs
-        self._start(base, size + outputs, hidden, starts)
-        if quick:
-            return
-        self._start(base, size, hidden, starts)
-        for larger in (size + outputs + 1, size + outputs + 2):
-            if _least(self.nonlinear).shape[0] == larger - 1:
-                self._start(base, larger, hidden, starts)
-        self._start(base, _least(self.nonlinear).shape[0], 2 * hidden, starts)
-        self._start(base, *_least(self.nonlinear).shape, starts)
-
-    @property
-    def best_linear(self) -> Candidate:
-        return _least(self.linear.values())
-
-    def chosen(self) -> list[Candidate]:
-        """The ensemble whose median does best, unless the linear model does as well.
-
-        More members are safer on new data, so a larger ensemble is worth a little error.
+        It returns false if even the smallest model would have taken too long.
         """
-        ranked = sorted(self.nonlinear, key=lambda candidate: candidate.cost)
-        ranked = [c for c in ranked if c.risk <= ranked[0].risk and c.risk < np.inf]
-        outputs = [self.problem.simulate(candidate.params) for candidate in ranked]
-        errors = {
-            n: self.problem.error(np.median(outputs[:n], 0)) for n in range(1, len(ranked) + 1)
-        }
-        risk = ranked[0].risk if ranked else 1
-        limit = min(1.3 * min(errors.values(), default=0), 0.98 * self.best_linear.cost / risk)
-        count = max((n for n, error in errors.items() if error < limit), default=0)
-        return ranked[:count] or [self.best_linear]
+        outputs, least = self._parts[0].y.shape[1], len(self._linear.bases[0].A)
+        folds = range(FOLDS) if self._samples <= _SHORT else (1, 3)
+        # A linear model that explains little, as of a rectifier, says nothing about the order.
+        least += 2 * (rms(self._linear.trial.misses) > 0.7)
+        size, hidden = least, 4 + 4 * outputs
+        if quick:
+            self._try(least + outputs, hidden, folds, self._linear.bases[:1])
+        else:
+            self._try(least, hidden, folds)
+            for larger in range(least + outputs, least + outputs + 4):
+                if self._try(larger, hidden, folds):
+                    size = larger
+                elif larger > least + outputs:
+                    break
+                if not self._is_promising():
+                    break
+            if self._is_promising():
+                hidden *= 2 if self._try(size, 2 * hidden, folds) else 1
+                self._try(size, hidden, range(FOLDS) if len(folds) == FOLDS else (0, 2), again=True)
+        return self._tried
 
-    def refit(self, members: Sequence[Candidate], parts: Sequence[Stretch]) -> tuple[Problem, Any]:
-        """The members after a few more steps on all of `parts`, held-out samples included."""
-        self._bar.set_description("all the data")
-        whole = [part._replace(split=len(part.u)).delayed(self.delays) for part in parts]
-        problem = Problem(whole, self._stop)
+    def finish(self) -> None:
+        """If the search had only a part of the samples, its best go on with all of them."""
+        if self._samples < len(self._linear.folds) and self._pool:
+            chosen = _ensemble(self._pool, self._folds, 2)
+            self._parts, self._folds, self._pool = self._whole, self._linear.folds, []
+            problem = Problem(self._parts, self._folds, chosen[0].trial.base)
 
-        def refit(member: Candidate, _: Array) -> Candidate:
-            cell, dense = member.params
-            if len(parts) != len(self._parts) or problem.start_count != self.problem.start_count:
-                cell = {**cell, "starts": np.zeros((problem.start_count, member.shape[0]), "f4")}
-            return problem.refine(member._replace(params=(cell, dense)), [member.decay], _STEPS)
+            def go_on(fit: _Fit, _: Any) -> _Fit:
+                start, decay = problem.adopted(fit.candidate), fit.candidate.decay
+                found = problem.refine(start, [0.3 * decay, 0.03 * decay], self._stop)
+                return self._judged(problem, found)
 
-        results: list[Candidate] = []
-        self._each(refit, members, results)
-        return problem, results
+            self._each(go_on, chosen, self._pool)
 
-    def _grow_linear(self, problem: Problem, found: dict[int, Candidate], quick: bool) -> None:
-        training, outputs = [part.training for part in problem.parts], problem.y.shape[1]
-        most = 4 if quick else max(8, 4 * outputs)
+    def best(self) -> tuple[list[Trial], np.ndarray] | None:
+        """The members, replayed on all the samples, and their misses on held-out ones."""
+        if not self._pool:
+            return None
+        trials = [fit.trial for fit in _ensemble(self._pool, self._folds)]
+        if len(self._folds) < len(self._linear.folds):
+            trials = [
+                t._replace(misses=judging.replay(self._whole, t.members, t.base.taps))
+                for t in trials
+            ]
+        held_out = judging.out_of_fold(trials, self._linear.folds)
+        # One whose fold held something that no other fold shows is no use as a member.
+        costs = [rms(trial.misses) * trial.risk for trial in trials]
+        return [t for t, cost in zip(trials, costs) if cost <= 2 * min(costs)], held_out
 
-        def fit(job: tuple[int, str], key: Array) -> Candidate:
-            (size, how), random = job, _numpy_random(key)
-            if how == "subspace":
-                guess = guesses.subspace(training, size, problem.start_count)
-            elif how == "lags":
-                guess = guesses.lags(training, size, problem.start_count, random)
-            else:
-                guess = found[max(found)].linear_part.grown(size, random)
-            # Idle states stay zero. Padding with them lets several sizes share one compilation.
-            padded = guess.grown(-(-size // 4) * 4)
-            fitted = problem.refine(problem.candidate(padded, 0, key), [0.0], 40)
-            cut = jax.tree.map(np.float32, fitted.linear_part.cut(size))
-            return fitted._replace(params=_with_linear(fitted, cut), speeds=fitted.speeds[:size])
+    def _is_promising(self) -> bool:
+        """Whether the best so far beats the linear model."""
+        return self._cost(self._pool) < 0.97 * rms(self._linear.held_out)
 
-        for size in (n for n in _SIZES if n <= most):
-            results: list[Candidate] = []
-            ways = ["subspace", "lags", *(["grown"] if found else [])]
-            self._each(fit, [(size, how) for how in ways], results)
-            found[size] = _least(results)
-            errors = [candidate.error for candidate in found.values()]
-            if size > 2 * outputs and min(errors[-2:]) > 0.95 * min(errors[:-2], default=np.inf):
+    def _try(
+        self,
+        size: int,
+        hidden: int,
+        folds: Sequence[int],
+        bases: Sequence[Linear] = (),
+        again: bool = False,
+    ) -> bool:
+        """Fit this size without each fold in turn, if that may help, and say whether it gained."""
+        bases = bases or self._linear.bases
+        base = [bases[0], *(b for b in bases if len(b.A) <= size)][-1]
+        # A linear fit cannot see a small immediate effect under its own large error.
+        base = base.with_direct_taps() if size > len(base.A) and base.B.shape[1] <= 2 else base
+        inputs = len(base.taps.inputs)
+        # With many columns, a small first model is better than none.
+        while not self._pool and self._seconds(size, hidden, inputs, len(folds)) > self._budget:
+            if len(folds) == 2 and hidden <= 4:
                 break
+            folds, hidden = (1, 3), hidden if len(folds) > 2 else 2 * hidden // 3
+        seconds = self._seconds(size, hidden, inputs, len(folds))
+        if seconds > self._budget or not (again or self._leaves_structure()):
+            return False
+        self._tried = True
+        self._budget -= seconds
+        problem, outputs = Problem(self._parts, self._folds, base), len(base.C)
 
-    def _start(self, base: int, size: int, hidden: int, count: int) -> None:
-        """Grow the linear model of order `base`. Every other start gets states for the outputs."""
-        problem = self.problem
-
-        def fit(number: int, key: Array) -> Candidate:
-            random, outputs = _numpy_random(key), problem.y.shape[1]
-            direct = outputs if number % 2 == 0 and size - outputs >= base else 0
-            linear = self.linear[base].linear_part.grown(size - direct, random)
-            linear = linear.whitened(problem.states(problem.candidate(linear, 0, key).params))
-            linear = linear.grown(size)
+        def fit(fold: int, random: np.random.Generator) -> _Fit:
+            # Every other start gets states that the outputs read, for a nonlinear sensor.
+            direct = outputs if (fold + fold // 2) % 2 and size - outputs >= len(base.A) else 0
+            linear = base.grown(size - direct, random)
+            linear = linear.whitened(np.concatenate(linear.states(self._parts))).grown(size)
             linear.C[:direct, size - direct :] = np.eye(direct)
-            start = problem.candidate(linear, hidden, key)
-            start.speeds[size - direct :] = 1
-            variance = np.mean(problem.errors(problem.simulate(start.params), held_out=False) ** 2)
-            return problem.refine(start, [float(variance) * share for share in _DECAYS], _STEPS)
+            decays = [share * rms(self._linear.trial.misses) ** 2 for share in _DECAYS]
+            start = problem.start(linear, hidden, fold, random)
+            return self._judged(problem, problem.refine(start, decays, self._stop))
 
-        self._each(fit, range(count), self.nonlinear)
+        before, new = self._cost(self._pool), list[_Fit]()
+        try:
+            self._each(fit, folds, new)
+        finally:
+            new = [fit for fit in new if fit.cost < math.inf]
+            alike = [fit for fit in self._pool if new and fit.trial.base.taps.equals(base.taps)]
+            if (again and alike) or self._cost(alike + new) < 0.98 * before:
+                self._pool = alike + new
+        return self._cost(new) < 0.95 * before
+
+    def _judged(self, problem: Problem, candidate: Candidate) -> _Fit:
+        member, risk = problem.member(candidate), candidate.risk
+        if risk == 1 and not judging.settles(member, problem.base, self._parts):
+            risk = DOUBTFUL
+        misses = judging.replay(self._parts, member, problem.base.taps)
+        trial = Trial(member, problem.base, misses, candidate.fold, risk)
+        return _Fit(candidate, trial, risk * max(rms(misses[self._folds == candidate.fold]), 1e-9))
+
+    def _cost(self, fits: Sequence[_Fit]) -> float:
+        return _cost(_ensemble(fits, self._folds), self._folds) if fits else math.inf
+
+    def _leaves_structure(self) -> bool:
+        if not self._pool:
+            return True
+        misses = judging.out_of_fold(
+            [f.trial for f in _ensemble(self._pool, self._folds)], self._folds
+        )
+        return has_structure(misses, judging.signals(self._parts, self._linear.trial.base))
+
+    def _seconds(self, size: int, hidden: int, inputs: int, fits: int) -> float:
+        """About what these fits take on two cores. No clock is read, so a seed gives one model."""
+        outputs = self._parts[0].y.shape[1]
+        weights = (size + hidden) * (size + inputs + 1) + size * hidden + outputs * (size + 1)
+        weights += size * min(len(self._parts), MOST_STARTS)
+        step = 2e-3 + 1e-6 * self._samples * (1.2 + outputs * (weights / 70 + weights**2 / 8000))
+        return 3 + 65 * fits * step
 
     def _each(
-        self, function: Callable[[Any, Array], Any], jobs: Sequence[Any], into: list[Any]
+        self, function: Callable[[Any, Any], Any], jobs: Sequence[Any], into: list[Any]
     ) -> None:
         """Run jobs on all cores. On Ctrl-C, those under way hand in their best so far."""
-        keys = [jax.random.fold_in(self._key, self._jobs + i) for i in range(len(jobs))]
-        self._jobs += len(jobs)
+        randoms = self._random.spawn(len(jobs))
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            futures = [pool.submit(full_precision()(function), *job) for job in zip(jobs, keys)]
+            futures = [pool.submit(function, *job) for job in zip(jobs, randoms)]
             try:
                 for future in futures:
                     future.result()
@@ -175,22 +196,20 @@ class Search:
                 into += [f.result() for f in futures if not f.cancelled() and not f.exception()]
 
 
-def _numpy_random(key: Array) -> np.random.Generator:
-    return np.random.default_rng(np.array(jax.random.key_data(key)))
+def _ensemble(fits: Sequence[_Fit], folds: np.ndarray, most: int = 3) -> list[_Fit]:
+    """The best few of each fold. More are safer on new data, so they are worth a little error."""
+    ranked = [
+        sorted((fit for fit in fits if fit.trial.fold == fold), key=lambda fit: fit.cost)
+        for fold in range(FOLDS)
+    ]
+    groups = [
+        [fit for own in ranked for fit in own[:count] if fit.cost <= 1.5 * own[0].cost]
+        for count in range(most, 0, -1)
+    ]
+    costs = [_cost(group, folds) for group in groups]
+    return next(group for group, cost in zip(groups, costs) if cost <= 1.05 * min(costs))
 
 
-def _least(candidates: Any) -> Candidate:
-    return min(candidates, key=lambda candidate: candidate.cost)
-
-
-def _enough(linear: dict[int, Candidate]) -> int:
-    """The lowest order that comes within a tenth of the best."""
-    limit = 1.1 * _least(linear.values()).cost
-    return min(size for size, candidate in linear.items() if candidate.cost <= limit)
-
-
-def _with_linear(candidate: Candidate, linear: Linear) -> Any:
-    size, cell = len(linear.A), candidate.params[0]
-    empty = {"W": cell["W"][:, :size], "U": cell["U"], "b": cell["b"], "V": cell["V"][:size]}
-    own = {"A": linear.A, "B": linear.B, "c": linear.c, "starts": linear.starts}
-    return {**own, **empty}, {"W": linear.C, "b": linear.d}
+def _cost(group: Sequence[_Fit], folds: np.ndarray) -> float:
+    risk = np.median([fit.trial.risk for fit in group])
+    return float(risk * rms(judging.out_of_fold([fit.trial for fit in group], folds)))
