@@ -15,7 +15,8 @@ import pandas as pd
 from jax_bptt.cli import output, plots, report
 from jax_bptt.cli.table import Table, read_table
 from jax_bptt.identification import clock
-from jax_bptt.identification.identify import Caution, identify
+from jax_bptt.identification.cautions import Caution
+from jax_bptt.identification.identify import identify
 from jax_bptt.identification.judging import warmup_of
 from jax_bptt.identification.plant import Plant, Scores
 from jax_bptt.identification.recordings import HOLD, unbroken

@@ -9,6 +9,7 @@ from jax_bptt.identification.linearization import Linearization
 from jax_bptt.identification.plant import Plant
 
 _MOST_PRINTED_STATES = 12
+_ONE = {"samples": "sample", "time units": "time unit"}
 
 
 def describe(plant: Plant, recordings: Sequence[str], unit: str) -> str:
@@ -46,8 +47,7 @@ def _dynamics(plant: Plant, linear: Linearization, unit: str) -> Iterator[str]:
     ):
         effect = f"gain {linear.gain[o, i]:.4g}"
         if linear.ramp[o, i]:
-            one = {"samples": "sample", "time units": "time unit"}.get(unit, unit)
-            effect = f"integrates with gain {linear.ramp[o, i]:.4g} per {one}"
+            effect = f"integrates with gain {linear.ramp[o, i]:.4g} per {_ONE.get(unit, unit)}"
         elif ends:
             effect += (
                 f" ({ends[0][o, i]:.3g} at the least inputs, {ends[1][o, i]:.3g} at the greatest)"
@@ -69,7 +69,8 @@ def _matrices(linear: Linearization, unit: str) -> Iterator[str]:
         yield "  A, B, C and D are too large to print. plant.linearize gives them."
         return
     late = ", with u after its delay" * bool(linear.dead_times.min(0).any())
-    yield f"  x(k+1) = A x + B u and y = C x + D u, every {linear.dt:.6g} {unit}{late}:"
+    period = _ONE[unit] if linear.dt == 1 and unit in _ONE else f"{linear.dt:.6g} {unit}"
+    yield f"  x(k+1) = A x + B u and y = C x + D u, every {period}{late}:"
     for name, matrix in zip("ABCD", linear.undelayed):
         yield f"    {name} = {[[float(f'{x:.12g}') for x in row] for row in matrix]}"
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jax_bptt.identification.evidence import rms
 from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.members import WARMUP, Members, Simulator, default_warmup
-from jax_bptt.identification.recordings import Stretch, Taps
+from jax_bptt.identification.recordings import Stretch, Taps, joined
 from jax_bptt.layers.contexts import Params
 
 FOLDS = 4
@@ -91,9 +92,10 @@ def as_member(params: Params, states: np.ndarray, misses: Any, integrates: bool)
 
 
 def linear_member(linear: Linear, parts: Sequence[Stretch], misses: Any) -> Members:
-    A, B, c, C, d, _ = linear = linear.scaled(np.concatenate(linear.states(parts)))
-    cell = {"A": A, "B": B, "c": c, "W": A[:0], "U": B[:0], "b": c[:0], "V": A[:, :0]}
     states = np.concatenate(linear.states(parts))
+    A, B, c, C, d, _ = linear.scaled(states)
+    cell = {"A": A, "B": B, "c": c, "W": A[:0], "U": B[:0], "b": c[:0], "V": A[:, :0]}
+    states = (states - states.mean(0)) / states.std(0).clip(1e-3)
     return as_member((cell, {"W": C, "b": d}), states, misses, linear.slowest == math.inf)
 
 
@@ -111,7 +113,7 @@ def settles(members: Members, guide: Linear, parts: Sequence[Stretch]) -> bool:
     """
     if guide.slowest == math.inf:
         return True
-    u, y = (np.concatenate(side) for side in list(zip(*parts))[:2])
+    u, y = joined(parts)
     shares = np.array([0.5, 0.75, 1, 0, 0.25, 1, 0.5, 0])
     random = np.random.default_rng(0)
     shares = np.column_stack([shares, *(random.permutation(shares) for _ in u.T[1:])])
@@ -119,10 +121,8 @@ def settles(members: Members, guide: Linear, parts: Sequence[Stretch]) -> bool:
     steady = np.array([guide.states([Stretch(x[None], y[:1])])[0][0] for x in levels])
     known = np.vstack([y, steady @ guide.C.T + guide.d])
     least, most = np.nanmin(known, 0), np.nanmax(known, 0)
-    simulator, hold = (
-        Simulator(members, guide.taps),
-        int(np.clip(20 * guide.slowest + len(u), 500, 30_000)),
-    )
+    simulator = Simulator(members, guide.taps)
+    hold = int(np.clip(20 * guide.slowest + len(u), 500, 30_000))
     states, tolerance = simulator.at_rest(levels[-1]), 0.05 * (most - least) + 1e-6
     for level in levels:
         held = np.tile(level[guide.taps.inputs], (hold, 1))
@@ -132,6 +132,26 @@ def settles(members: Members, guide: Linear, parts: Sequence[Stretch]) -> bool:
         if not (is_near & (abs(outputs[-hold // 4 :] - rest) <= tolerance)).all():
             return False
     return True
+
+
+def disagreement(model: Trial, parts: Sequence[Stretch]) -> np.ndarray:
+    """For each output, the members' standard deviation on an input that none was fitted to.
+
+    That input is the recorded one in pieces, shuffled and turned upside down within its range.
+    """
+    u = joined(parts)[0]
+    probe = shuffled(u.max(0) + u.min(0) - u, len(u) // 20, int(np.clip(4 * len(u), 2**13, 2**16)))
+    alone = (jax.tree.map(lambda x: x[None], member) for member in model.members.each())
+    unmeasured = parts[0].y[:0]
+    outputs = [Simulator(own, model.base.taps).from_start(probe, unmeasured)[0] for own in alone]
+    return np.sqrt(np.nan_to_num(outputs, nan=1e3).clip(-1e3, 1e3).var(0).mean(0))
+
+
+def shuffled(x: np.ndarray, size: int, length: int) -> np.ndarray:
+    """So many samples, in random pieces of `x` of this size."""
+    size = max(size, 1)
+    firsts = np.random.default_rng(0).integers(len(x) - size + 1, size=length // size + 1)
+    return x[(firsts[:, None] + np.arange(size)).ravel()[:length]]
 
 
 def _within_warmups(misses: np.ndarray) -> float:

@@ -44,6 +44,11 @@ class Linear(NamedTuple):
         largest = abs(np.linalg.eigvals(self.A)).max()
         return np.inf if largest > 1 - NEAR_ONE else -1 / np.log(max(largest, 1e-9))
 
+    @property
+    def gain(self) -> np.ndarray:
+        """(outputs, taps), of a model that does not integrate."""
+        return self.C @ np.linalg.solve(np.eye(len(self.A)) - self.A, self.B)
+
     def states(self, parts: Sequence[Stretch]) -> list[np.ndarray]:
         """Those of each stretch, from rest."""
         found = []
@@ -70,9 +75,7 @@ class Linear(NamedTuple):
 
         Integrators come last, as states of their own on which no other depends.
         """
-        count = (abs(np.linalg.eigvals(self.A)) > 1 - NEAR_ONE).sum()
-        axes = np.linalg.svd(self.A - np.eye(len(self.A)))[2]
-        groups = (group for group in np.split(axes, [len(axes) - count]) if len(group))
+        groups = (group for group in split_axes(self.A) if len(group))
         T = np.vstack([_whitening(states @ group.T) @ group for group in groups])
         return self.changed(T, np.linalg.inv(T), states.mean(0))
 
@@ -119,6 +122,12 @@ class Linear(NamedTuple):
             B[n:] = rates[:, None] * random.normal(size=B[n:].shape)
         c, C = np.pad(self.c, (0, more)), np.pad(self.C, [(0, 0), (0, more)])
         return Linear(A, B, c, C, self.d, self.taps)
+
+
+def split_axes(A: np.ndarray) -> list[np.ndarray]:
+    """Orthonormal rows in two groups. The second spans the integrators, which A leaves alone."""
+    integrators = (abs(np.linalg.eigvals(A) - 1) < NEAR_ONE).sum()
+    return np.split(np.linalg.svd(A - np.eye(len(A)))[2], [len(A) - integrators])
 
 
 def _whitening(states: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jax_bptt.analysis.least_squares import least_squares
 from jax_bptt.engine.precision import full_precision, in_float64
+from jax_bptt.identification.linear import split_axes
 from jax_bptt.identification.recordings import Taps
 from jax_bptt.layers.cells.state_space import StateSpace
 from jax_bptt.layers.contexts import Params
@@ -96,9 +97,13 @@ class Simulator:
         self._each = self.members.each()
 
     def at_rest(self, u: np.ndarray) -> np.ndarray:
-        """The states that one constant sample of the inputs would leave as they are."""
+        """The states that one constant sample of the inputs would leave as they are.
+
+        An integrator goes on at a steady speed, from the middle of its recorded range.
+        """
+        v = u[self.taps.inputs]
         with in_float64(), full_precision():
-            return np.array([_at_rest(m, u[self.taps.inputs]) for m in self._each])
+            return np.array([_at_rest(m, _without_integrators(m), v) for m in self._each])
 
     def from_start(self, u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs and last states of an unbroken stretch, whose first outputs are `y`.
@@ -161,10 +166,16 @@ def _motion(member: Members, x: Array, v: Array) -> Array:
     return (next_state(member.params, x, v) - x) / member.speeds
 
 
+def _without_integrators(member: Members) -> np.ndarray:
+    """The projection that takes the integrators' share out of a `_motion`."""
+    integrators = (split_axes(member.params[0]["A"])[1] / member.speeds).T
+    return np.eye(len(integrators)) - integrators @ np.linalg.pinv(integrators)
+
+
 @jax.jit
-def _at_rest(member: Members, v: Array) -> Array:
+def _at_rest(member: Members, projection: Array, v: Array) -> Array:
     def residuals(x: Array) -> Array:
-        return jnp.append(_motion(member, x, v), member.pull * x)
+        return jnp.append(projection @ _motion(member, x, v), member.pull * x)
 
     return least_squares(residuals, jnp.zeros_like(member.speeds), 100)[0]
 

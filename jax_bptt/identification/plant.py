@@ -128,7 +128,10 @@ class Plant:
         return result[:, 0] if self.flat else result
 
     def rest(self, inputs: Any) -> PlantState:
-        """The state that one constant sample of the inputs would leave as it is."""
+        """The state that one constant sample of the inputs would leave as it is.
+
+        An integrator has no such state, so it moves at the steady speed that the inputs give it.
+        """
         u = self._sample(inputs)
         return PlantState(self._simulator.at_rest(u[0]), u.repeat(self.taps.longest, 0))
 
@@ -143,7 +146,9 @@ class Plant:
     def step(self, state: PlantState, inputs: Any) -> tuple[np.ndarray, PlantState]:
         """One sample's outputs, and the next state."""
         u = np.concatenate([state.waiting, self._sample(inputs)])
-        y, states = self._simulator.run(state.states, self.taps.of(u)[-1:])
+        y, states = self._simulator.run(
+            state.states, u[None, -1 - self.taps.delays, self.taps.inputs]
+        )
         y = self.output_scaling.from_unit(y)[0]
         return y[0] if self.flat else y, PlantState(states, u[1:])
 

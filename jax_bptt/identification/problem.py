@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_bptt.identification.descent import Prior, descend, simulate
 from jax_bptt.identification.evidence import rms
-from jax_bptt.identification.judging import DOUBTFUL, as_member
+from jax_bptt.identification.judging import DOUBTFUL, as_member, shuffled
 from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.members import Members
 from jax_bptt.identification.recordings import Stretch
@@ -101,10 +101,8 @@ class Problem:
         return other._replace(params=({**cell, "starts": starts}, dense))
 
     def member(self, candidate: Candidate) -> Members:
-        (cell, dense), (states, outputs) = (
-            candidate.params,
-            simulate(candidate.params, self._inputs),
-        )
+        cell, dense = candidate.params
+        states, outputs = simulate(candidate.params, self._inputs)
         misses = (outputs - self._y)[self._folds != candidate.fold]
         params = {name: x for name, x in cell.items() if name != "starts"}, dense
         return as_member(params, states, misses.T, self._integrates)
@@ -139,9 +137,7 @@ class Problem:
 
 def _probe(v: np.ndarray) -> np.ndarray:
     """A long input, of pieces of the recorded one in random order, that grows by a tenth."""
-    size = min(max(len(v) // 4, 1), 2000)
-    firsts = np.random.default_rng(0).integers(len(v) - size + 1, size=_PROBE_STEPS // size + 1)
-    pieces = v[(firsts[:, None] + np.arange(size)).ravel()[:_PROBE_STEPS]]
+    pieces = shuffled(v, min(len(v) // 4, 2000), _PROBE_STEPS)
     pieces = pieces * np.linspace(1, 1.1, _PROBE_STEPS)[:, None]
     return np.pad(pieces, [(0, 0), (0, 1)], constant_values=-1)
 

@@ -134,6 +134,11 @@ def paired(inputs: Any, outputs: Any) -> tuple[list[Recording], float | None]:
     return pairs, period
 
 
+def joined(parts: Sequence[Stretch]) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the outputs of stretches, end to end."""
+    return np.concatenate([part.u for part in parts]), np.concatenate([part.y for part in parts])
+
+
 def unbroken(u: np.ndarray) -> list[slice]:
     """The runs of rows in which no input is missing."""
     return _runs(~np.isnan(u).any(1))

@@ -15,6 +15,7 @@ from jax_bptt.identification.evidence import has_structure, rms
 from jax_bptt.identification.judging import DOUBTFUL, FOLDS, Trial
 from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.linear_search import LinearChoice
+from jax_bptt.identification.members import Members
 from jax_bptt.identification.problem import MOST_STARTS, Candidate, Problem
 from jax_bptt.identification.recordings import Stretch, sampled
 
@@ -36,13 +37,15 @@ class Search:
         self, parts: Sequence[Stretch], linear: LinearChoice, moves: int, seed: int, bar: tqdm
     ) -> None:
         self._linear, self._random, self._bar = linear, np.random.default_rng(seed), bar
-        self._stop, self._pool = threading.Event(), list[_Fit]()
+        self._stop = threading.Event()
+        self._pool: list[_Fit] = []
         self._whole = [part._replace(steady=part.steady and linear.rests) for part in parts]
         self._parts = sampled(
             self._whole, int(np.clip(40 * linear.trial.base.slowest, _SAMPLES, 2**16))
         )
         self._folds = judging.folds_of(self._parts, linear.trial.base, moves)
-        self._samples, self._tried = len(self._folds), False
+        self._samples = len(self._folds)
+        self._tried = False
         self._budget = 35 * max(self._samples / 2000, 1) ** 0.7
 
     def run(self, quick: bool) -> bool:
@@ -85,8 +88,8 @@ class Search:
 
             self._each(go_on, chosen, self._pool)
 
-    def best(self) -> tuple[list[Trial], np.ndarray] | None:
-        """The members, replayed on all the samples, and their misses on held-out ones."""
+    def best(self) -> tuple[Trial, np.ndarray] | None:
+        """The ensemble, replayed on all the samples, and its members' misses on held-out ones."""
         if not self._pool:
             return None
         trials = [fit.trial for fit in _ensemble(self._pool, self._folds)]
@@ -98,7 +101,10 @@ class Search:
         held_out = judging.out_of_fold(trials, self._linear.folds)
         # One whose fold held something that no other fold shows is no use as a member.
         costs = [rms(trial.misses) * trial.risk for trial in trials]
-        return [t for t, cost in zip(trials, costs) if cost <= 2 * min(costs)], held_out
+        kept = [trial for trial, cost in zip(trials, costs) if cost <= 2 * min(costs)]
+        members, base = Members.joined([trial.members for trial in kept]), kept[0].base
+        misses = judging.replay(self._whole, members, base.taps)
+        return Trial(members, base, misses, risk=_risk(kept)), held_out
 
     def _is_promising(self) -> bool:
         """Whether the best so far beats the linear model."""
@@ -211,5 +217,9 @@ def _ensemble(fits: Sequence[_Fit], folds: np.ndarray, most: int = 3) -> list[_F
 
 
 def _cost(group: Sequence[_Fit], folds: np.ndarray) -> float:
-    risk = np.median([fit.trial.risk for fit in group])
-    return float(risk * rms(judging.out_of_fold([fit.trial for fit in group], folds)))
+    trials = [fit.trial for fit in group]
+    return _risk(trials) * rms(judging.out_of_fold(trials, folds))
+
+
+def _risk(trials: Sequence[Trial]) -> float:
+    return float(np.median([trial.risk for trial in trials]))

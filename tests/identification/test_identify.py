@@ -10,6 +10,7 @@ from helpers import assert_close
 
 import jax_bptt as jb
 from jax_bptt.identification import recordings, search
+from jax_bptt.identification.dataset import Dataset
 from jax_bptt.identification.plant import Scores
 
 
@@ -135,6 +136,39 @@ def test_a_finely_sampled_servo_integrates_and_replays_as_reported():
     sliding = plant.linearize(2)  # The drag of 3 sets the speed, and a sample is a millisecond.
     assert sliding.gain == np.inf and abs(3000 * sliding.ramp - 1) < 0.3
     assert any("integrates" in caution for caution in plant.cautions)
+    assert plant.linearize(0).ramp > 0
+
+
+def test_an_integrator_rests_at_a_steady_speed():
+    u = plants.held(np.random.default_rng(0), 600, 5, 30)
+    plant = identify(u, plants.noisy(plants.lag(u, 8).cumsum(), 0.002))
+    assert_close(np.diff(plant.simulate(np.full(20, 0.5))), np.full(19, 0.5), 0.02)
+
+
+@pytest.mark.parametrize(("rows", "value"), [([300], -999), ([20, 21, 500], 0), ([599], 80)])
+def test_a_glitch_in_a_sensor_is_left_out_and_named(rows, value):
+    u = np.repeat([0, 50.0], [40, 560])
+    y = plants.noisy(20 + 0.7 * plants.lag(u, 60, 4), 0.005)
+    y[rows] = value
+    plant = identify(u, y)
+    linear = plant.linearize(0)
+    assert abs(linear.gain - 0.7) < 0.003 and abs(linear.time_constants[0] - 60) < 1
+    assert plant.held_out.rmse < 0.1 and f"spike in sample {rows[0]}" in plant.cautions[-1]
+
+
+def test_a_quick_response_is_no_glitch():
+    step, pulse = np.arange(500) >= 100, np.arange(500) == 100
+    ringing = plants.run(lambda x, u: (u - 0.8 * x[1], x[0]), (0, 0), step)[:, 0]
+    for u, y in [(step, np.roll(pulse, 1)), (pulse, np.roll(pulse, 30)), (step, ringing)]:
+        assert not Dataset(1.0 * u, plants.noisy(1.0 * y)).spikes
+
+
+@pytest.mark.slow
+def test_a_nonlinear_model_says_how_far_the_output_went():
+    u = np.random.default_rng(0).uniform(-1, 1, 1000)
+    y = plants.run(lambda x, u: 0.95 * x + 0.05 * (u + u**2 / 2), 0.17, u)
+    (caution,) = identify(u, y, quick=True).cautions
+    assert f"only went from {y.min():.4g} to {y.max():.4g}" in caution
 
 
 @pytest.mark.slow

@@ -3,13 +3,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import plants
 import pytest
 import scipy.signal
 from helpers import assert_close
 
 from jax_bptt.engine.flat import from_vector, to_vector
-from jax_bptt.identification import descent, excitation, judging
+from jax_bptt.identification import cautions, descent, judging
+from jax_bptt.identification.dataset import Dataset
 from jax_bptt.identification.evidence import STRICT, has_structure, shows_gain
 from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.members import Members
@@ -105,9 +107,8 @@ def test_a_steady_start_is_told_from_a_moving_one():
 )
 def test_cautions_name_what_was_not_excited(u, slowest, expected):
     u = np.reshape(u, (len(u), -1)) * 1.0
-    u = (u - u.mean(0)) / u.std(0)
-    inputs = [excitation.Excitation.of([column]) for column in u.T]
-    found = list(excitation.cautions([Stretch(u, u)], inputs, "ab"[: len(inputs)], slowest))
+    data = Dataset(pd.DataFrame(u, columns=list("ab"[: u.shape[1]])), u[:, 0])
+    found = [*cautions._excitation(data, slowest), *cautions._length(data, slowest)]
     assert len(found) == bool(expected) and expected in "".join(found)
 
 
@@ -122,3 +123,16 @@ def test_a_model_with_two_rests_or_none_is_found_out(pole, feedback, settles):
     member = Members(params, np.full(1, 0.1), np.ones(1), np.float64(2e-4), np.float64(1))
     member = jax.tree.map(lambda x: x[None], member)
     assert judging.settles(member, base, [Stretch(u, u)]) == settles
+
+
+def test_members_are_compared_where_the_input_has_seldom_been():
+    """The input is mostly -1, where the second member's hidden unit is off. At 1 it adds 0.2."""
+    one, u = np.ones((1, 1)), np.where(TIME == 500, 1.0, -1.0)[:, None]
+    base = Linear(0 * one, one, np.zeros(1), one, np.zeros(1), Taps(*np.zeros((2, 1), int)))
+    members = []
+    for size in (0, 0.1):
+        cell = {"A": 0 * one, "B": one, "V": size * one, "W": 0 * one, "U": 20 * one}
+        params = cell | {"b": np.zeros(1), "c": size * one[0]}, {"W": one, "b": np.zeros(1)}
+        members.append(judging.as_member(params, u, [u[:, 0]], False))
+    model = judging.Trial(Members.joined(members), base, u)
+    assert abs(judging.disagreement(model, [Stretch(u, u)]) - 0.1) < 0.002
