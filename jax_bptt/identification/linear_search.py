@@ -43,9 +43,12 @@ def search_linear(
     outputs = [
         [part._replace(y=part.y[:, [i]]) for part in parts] for i in range(len(parts[0].y.T))
     ]
-    searches = [Orders(Signals(alone), inputs) for alone in outputs]
+    # The time grows with the pairs of an input and an output, so with many the search is shorter.
+    pairs = len(inputs) * len(outputs)
+    is_thorough = len(inputs) <= 4 and pairs <= 8
+    searches = [Orders(Signals(alone), inputs, is_thorough) for alone in outputs]
     for orders in searches:
-        orders.grow(most_order)
+        orders.grow(min(most_order, max(400 // pairs, 2)))
         bar.update()
     ladders = [orders.ladder(STRICT) for orders in searches]
     guide = Linear.of([ladder[-1] for ladder in ladders])

@@ -14,19 +14,19 @@ _DELAYS = np.unique(np.append(np.arange(100), np.geomspace(100, 1e4, 160).astype
 
 
 class Orders:
-    """Fits of one output.
+    """Fits of one output. A search that is not thorough tries fewer starts and fewer delays.
 
     Attributes:
         fits: every fit so far.
     """
 
-    def __init__(self, signals: Signals, inputs: Sequence[Excitation]) -> None:
+    def __init__(self, signals: Signals, inputs: Sequence[Excitation], is_thorough: bool) -> None:
         self._signals, self._is_rich = signals, is_rich(inputs)
         self._most_delays = np.array([own.most_delay for own in inputs])
         self._periods = np.array([own.period for own in inputs])
         self._best: dict[tuple[int, bool], Form] = {}
-        # Each fit costs more with more inputs, so then there are fewer.
-        self._noise, self._is_thorough = 0.1, len(inputs) <= 4
+        self._is_thorough = is_thorough
+        self._noise = 0.1
         self.fits: list[Transfer] = []
 
     def grow(self, most: int) -> None:
