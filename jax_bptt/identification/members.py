@@ -22,6 +22,7 @@ from jax_bptt.network.model import Network
 
 WARMUP = 50
 _FAR = 100  # In standard deviations of the recorded outputs.
+_SETTLING = 4096
 _BLOCK = 512  # Running a block at a time, one compilation serves all lengths.
 
 
@@ -33,7 +34,8 @@ class Members(NamedTuple):
         speeds: how much each state changes in a step.
         noise: each output's error within a warm-up.
         pull: how strongly a start is drawn to the mean state. An integrator has no other rest.
-        calm: 1 if a start is expected to move no faster than `speeds`, and 0 if nothing is known.
+        calm: 1 if a start is expected to lie near a stable rest and to move no faster than
+            `speeds`. It is 0 if nothing is known, as in a file of version 1.
     """
 
     params: Params
@@ -177,7 +179,14 @@ def _at_rest(member: Members, projection: Array, v: Array) -> Array:
     def residuals(x: Array) -> Array:
         return jnp.append(projection @ _motion(member, x, v), member.pull * x)
 
-    return least_squares(residuals, jnp.zeros_like(member.speeds), 100)[0]
+    # Solved from the mean state, a nonlinear model may end at an unstable rest or at none. So it
+    # first runs towards a stable one, unless it integrates.
+    start = jnp.zeros_like(member.speeds)
+    if member.shape[1]:
+        end = lax.fori_loop(0, _SETTLING, lambda _, x: next_state(member.params, x, v), start)
+        is_stable = (abs(end) < _FAR).all() & (jnp.trace(projection) > len(start) - 0.5)
+        start = jnp.where(is_stable & (member.calm > 0), end, start)
+    return least_squares(residuals, start, 100)[0]
 
 
 @jax.jit

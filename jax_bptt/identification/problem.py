@@ -127,6 +127,13 @@ class Problem:
             least = min(least, error)
         return best
 
+    def refit(self, start: Candidate, stop: threading.Event) -> Candidate:
+        """Some more steps at its weight decay, with its fold included."""
+        prior = _prior(start)
+        prior = prior._replace(decay=start.decay * prior.decay)
+        params = descend(start.params, (self._inputs, self._y), prior, 1e-4, stop)[0]
+        return start._replace(params=params, risk=self._risk(params))
+
     def _risk(self, params: Params) -> float:
         """A recording is too short to show a slow or a rare instability; the probe is not."""
         size = abs(simulate(params, self._probe)[1]).max() / max(np.nanmax(abs(self._y)), 1)

@@ -34,8 +34,10 @@ class Taps(NamedTuple):
         """(time, taps). An input counts as constant before its first sample."""
         return u[(np.arange(len(u))[:, None] - self.delays).clip(0), self.inputs]
 
-    def equals(self, other: "Taps") -> bool:
-        return np.array_equal(self, other)
+    @property
+    def key(self) -> tuple[tuple[int, int], ...]:
+        """Something to compare and to hash."""
+        return tuple(zip(self.inputs.tolist(), self.delays.tolist()))
 
 
 class Recording(NamedTuple):

@@ -38,7 +38,8 @@ class Search:
     ) -> None:
         self._linear, self._random, self._bar = linear, np.random.default_rng(seed), bar
         self._stop = threading.Event()
-        self._pool: list[_Fit] = []
+        self._fits: list[_Fit] = []
+        self._final: list[_Fit] = []
         self._whole = [part._replace(steady=part.steady and linear.rests) for part in parts]
         self._parts = sampled(
             self._whole, int(np.clip(40 * linear.trial.base.slowest, _SAMPLES, 2**16))
@@ -72,43 +73,76 @@ class Search:
             if self._is_promising():
                 hidden *= 2 if self._try(size, 2 * hidden, folds) else 1
                 self._try(size, hidden, range(FOLDS) if len(folds) == FOLDS else (0, 2), again=True)
+                for other in range(least, least + 3):
+                    if len(folds) == FOLDS and self._depends_on_the_start():
+                        self._try(other, 4 + 4 * outputs, folds)
         return self._tried
 
     def finish(self) -> None:
-        """If the search had only a part of the samples, its best go on with all of them."""
-        if self._samples < len(self._linear.folds) and self._pool:
-            chosen = _ensemble(self._pool, self._folds, 2)
-            self._parts, self._folds, self._pool = self._whole, self._linear.folds, []
-            problem = Problem(self._parts, self._folds, chosen[0].trial.base)
+        """Give the best models the samples that they have not seen.
 
-            def go_on(fit: _Fit, _: Any) -> _Fit:
-                start, decay = problem.adopted(fit.candidate), fit.candidate.decay
-                found = problem.refine(start, [0.3 * decay, 0.03 * decay], self._stop)
-                return self._judged(problem, found)
-
-            self._each(go_on, chosen, self._pool)
+        In a short recording those are their folds. In a very long one, the search had only a part.
+        """
+        if not self._fits:
+            return
+        if self._samples <= _SHORT:
+            refitted = list[_Fit]()
+            self._each(self._refitted, _members(self._best_group()), refitted)
+            self._final = refitted
+        elif self._samples < len(self._linear.folds):
+            chosen = self._best_group(most=2)
+            self._parts, self._folds, self._fits = self._whole, self._linear.folds, []
+            self._each(self._continued, chosen, self._fits)
 
     def best(self) -> tuple[Trial, np.ndarray] | None:
         """The ensemble, replayed on all the samples, and its members' misses on held-out ones."""
-        if not self._pool:
+        if not self._fits:
             return None
-        trials = [fit.trial for fit in _ensemble(self._pool, self._folds)]
+        group = self._best_group()
+        trials, base = [fit.trial for fit in group], group[0].trial.base
         if len(self._folds) < len(self._linear.folds):
             trials = [
-                t._replace(misses=judging.replay(self._whole, t.members, t.base.taps))
-                for t in trials
+                t._replace(misses=judging.replay(self._whole, t.members, base.taps)) for t in trials
             ]
-        held_out = judging.out_of_fold(trials, self._linear.folds)
-        # One whose fold held something that no other fold shows is no use as a member.
-        costs = [rms(trial.misses) * trial.risk for trial in trials]
-        kept = [trial for trial, cost in zip(trials, costs) if cost <= 2 * min(costs)]
-        members, base = Members.joined([trial.members for trial in kept]), kept[0].base
+        kept = [fit.trial for fit in self._final or _members(group)]
+        members = Members.joined([trial.members for trial in kept])
         misses = judging.replay(self._whole, members, base.taps)
-        return Trial(members, base, misses, risk=_risk(kept)), held_out
+        model = Trial(members, base, misses, risk=_risk(kept))
+        return model, judging.out_of_fold(trials, self._linear.folds)
+
+    def _refitted(self, fit: _Fit, _: Any) -> _Fit:
+        """With its fold included, if then it replays better and is no more doubtful."""
+        problem = Problem(self._parts, self._folds, fit.trial.base)
+        new = self._judged(problem, problem.refit(fit.candidate, self._stop))
+        gains = rms(new.trial.misses) < rms(fit.trial.misses) and new.trial.risk <= fit.trial.risk
+        return new if gains else fit
+
+    def _continued(self, fit: _Fit, _: Any) -> _Fit:
+        problem, decay = Problem(self._parts, self._folds, fit.trial.base), fit.candidate.decay
+        start = problem.adopted(fit.candidate)
+        return self._judged(problem, problem.refine(start, [0.3 * decay, 0.03 * decay], self._stop))
+
+    def _best_group(self, most: int = 3) -> list[_Fit]:
+        """Members may differ in size, but they must share their taps. Earlier taps are simpler."""
+        best: list[_Fit] = []
+        for taps in dict.fromkeys(fit.trial.base.taps.key for fit in self._fits):
+            alike = [fit for fit in self._fits if fit.trial.base.taps.key == taps]
+            group = _ensemble(alike, self._folds, most)
+            if not best or _cost(group, self._folds) < 0.98 * _cost(best, self._folds):
+                best = group
+        return best
+
+    def _held_out(self) -> np.ndarray:
+        return judging.out_of_fold([fit.trial for fit in self._best_group()], self._folds)
+
+    def _depends_on_the_start(self) -> bool:
+        """Whether the best do far worse on their folds than elsewhere. More starts may help."""
+        fitted = [rms(f.trial.misses[self._folds != f.trial.fold]) for f in self._best_group()]
+        return rms(self._held_out()) > 1.3 * np.median(fitted)
 
     def _is_promising(self) -> bool:
         """Whether the best so far beats the linear model."""
-        return self._cost(self._pool) < 0.97 * rms(self._linear.held_out)
+        return bool(self._fits) and rms(self._held_out()) < 0.97 * rms(self._linear.held_out)
 
     def _try(
         self,
@@ -125,7 +159,7 @@ class Search:
         base = base.with_direct_taps() if size > len(base.A) and base.B.shape[1] <= 2 else base
         inputs = len(base.taps.inputs)
         # With many columns, a small first model is better than none.
-        while not self._pool and self._seconds(size, hidden, inputs, len(folds)) > self._budget:
+        while not self._fits and self._seconds(size, hidden, inputs, len(folds)) > self._budget:
             if len(folds) == 2 and hidden <= 4:
                 break
             folds, hidden = (1, 3), hidden if len(folds) > 2 else 2 * hidden // 3
@@ -146,14 +180,12 @@ class Search:
             start = problem.start(linear, hidden, fold, random)
             return self._judged(problem, problem.refine(start, decays, self._stop))
 
-        before, new = self._cost(self._pool), list[_Fit]()
+        before, new = self._cost(self._best_group()), list[_Fit]()
         try:
             self._each(fit, folds, new)
         finally:
             new = [fit for fit in new if fit.cost < math.inf]
-            alike = [fit for fit in self._pool if new and fit.trial.base.taps.equals(base.taps)]
-            if (again and alike) or self._cost(alike + new) < 0.98 * before:
-                self._pool = alike + new
+            self._fits += new
         return self._cost(new) < 0.95 * before
 
     def _judged(self, problem: Problem, candidate: Candidate) -> _Fit:
@@ -168,12 +200,8 @@ class Search:
         return _cost(_ensemble(fits, self._folds), self._folds) if fits else math.inf
 
     def _leaves_structure(self) -> bool:
-        if not self._pool:
-            return True
-        misses = judging.out_of_fold(
-            [f.trial for f in _ensemble(self._pool, self._folds)], self._folds
-        )
-        return has_structure(misses, judging.signals(self._parts, self._linear.trial.base))
+        signals = judging.signals(self._parts, self._linear.trial.base)
+        return not self._fits or has_structure(self._held_out(), signals)
 
     def _seconds(self, size: int, hidden: int, inputs: int, fits: int) -> float:
         """About what these fits take on two cores. No clock is read, so a seed gives one model."""
@@ -214,6 +242,12 @@ def _ensemble(fits: Sequence[_Fit], folds: np.ndarray, most: int = 3) -> list[_F
     ]
     costs = [_cost(group, folds) for group in groups]
     return next(group for group, cost in zip(groups, costs) if cost <= 1.05 * min(costs))
+
+
+def _members(group: Sequence[_Fit]) -> list[_Fit]:
+    """One whose fold held something that no other fold shows is no use as a member."""
+    costs = [rms(fit.trial.misses) * fit.trial.risk for fit in group]
+    return [fit for fit, cost in zip(group, costs) if cost <= 2 * min(costs)]
 
 
 def _cost(group: Sequence[_Fit], folds: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from jax_bptt.identification import cautions, descent, judging
 from jax_bptt.identification.dataset import Dataset
 from jax_bptt.identification.evidence import STRICT, has_structure, shows_gain
 from jax_bptt.identification.linear import Linear
-from jax_bptt.identification.members import Members
+from jax_bptt.identification.members import Members, Simulator
 from jax_bptt.identification.recordings import Stretch, Taps, starts_steady
 from jax_bptt.identification.transfer import Form, Signals, poles_of, section_of
 
@@ -123,6 +123,16 @@ def test_a_model_with_two_rests_or_none_is_found_out(pole, feedback, settles):
     member = Members(params, np.full(1, 0.1), np.ones(1), np.float64(2e-4), np.float64(1))
     member = jax.tree.map(lambda x: x[None], member)
     assert judging.settles(member, base, [Stretch(u, u)]) == settles
+
+
+def test_a_model_rests_where_it_would_stay():
+    """x + 0.1 (2 tanh(x) - x + 0.1) has an unstable rest at -0.1, nearest to the mean state."""
+    one = np.ones((1, 1))
+    cell = {"A": 0.9 * one, "B": 0.1 * one, "V": 0.2 * one, "W": one, "U": 0 * one}
+    params = cell | {"b": np.zeros(1), "c": np.zeros(1)}, {"W": one, "b": np.zeros(1)}
+    member = judging.as_member(params, RANDOM_STEPS[:, None], [RANDOM_STEPS], False)
+    rest = Simulator(member, Taps(*np.zeros((2, 1), int))).at_rest(np.full(1, 0.1))[0, 0]
+    assert abs(rest - 2.0326) < 1e-3
 
 
 def test_members_are_compared_where_the_input_has_seldom_been():
