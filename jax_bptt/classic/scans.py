@@ -24,12 +24,16 @@ def forward(W: ArrayLike, x0: ArrayLike, steps: int, f: Elementwise = jnp.tanh) 
     weights, start = terms.network(W, x0)
     if steps < 0:
         raise ValueError(f"steps must be zero or more, but got {steps}.")
+    return _forward(weights, start, steps=int(steps), f=f)
 
+
+@terms.compiled("steps")
+def _forward(W: Array, x0: Array, steps: int, f: Elementwise) -> Array:
     def step(x: Array, _: None) -> tuple[Array, Array]:
-        x = f(weights @ x)
+        x = f(W @ x)
         return x, x
 
-    return lax.scan(step, start, length=steps)[1]
+    return lax.scan(step, x0, length=steps)[1]
 
 
 def loss(states: ArrayLike, targets: ArrayLike, observed: Nodes) -> Array:
@@ -59,22 +63,39 @@ def adjoint(
         [-0.25 -0.5  -1.  ]
     """
     weights, start = terms.network(W, x0)
-    x = terms.trajectory(states, start)
-    e, D = terms.errors(x, targets, observed), terms.slopes(weights, terms.previous(start, x), f)
+    x, nodes = terms.trajectory(states, start), terms.indices(observed, len(start))
+    return _adjoint(weights, start, x, jnp.asarray(targets), observed=nodes, f=f)
+
+
+@terms.compiled("observed")
+def _adjoint(
+    W: Array, x0: Array, x: Array, targets: Array, observed: Nodes, f: Elementwise
+) -> Array:
+    e, D = terms.errors(x, targets, observed), terms.slopes(W, terms.previous(x0, x), f)
 
     def step(from_later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
         e_k, D_before = now
         delta = from_later - e_k
-        return (delta * D_before) @ weights, delta
+        return (delta * D_before) @ W, delta
 
-    return lax.scan(step, jnp.zeros_like(start), (e, D), reverse=True)[1]
+    return lax.scan(step, jnp.zeros_like(x0), (e, D), reverse=True)[1]
 
 
 def gradient(
     W: ArrayLike, x0: ArrayLike, targets: ArrayLike, observed: Nodes, f: Elementwise = jnp.tanh
 ) -> Array:
     """dE/dW = -sum_k D(k-1) delta(k)^T x(k-1)^T, as one matrix product."""
-    return _loss_and_gradient(W, x0, targets, observed, f)[1]
+    weights, start = terms.network(W, x0)
+    targets, nodes = jnp.atleast_1d(jnp.asarray(targets)), terms.indices(observed, len(start))
+    return _gradient(weights, start, targets, observed=nodes, f=f)
+
+
+@terms.compiled("observed")
+def _gradient(W: Array, x0: Array, targets: Array, observed: Nodes, f: Elementwise) -> Array:
+    states = forward(W, x0, len(targets), f)
+    delta, before = adjoint(W, x0, states, targets, observed, f), terms.previous(x0, states)
+    chex.assert_equal_shape([delta, before])
+    return -(terms.slopes(W, before, f) * delta).T @ before
 
 
 def train_step(
@@ -99,20 +120,8 @@ def train_step(
 
         # Line searches, as in optax.lbfgs, differentiate E. They get the adjoint too.
         E.defjvps(lambda dW, _, W: jnp.sum(gradient(W, x0, targets, observed, f) * dW))
-        value, grad = _loss_and_gradient(W, x0, targets, observed, f)
+        value, grad = E(W), gradient(W, x0, targets, observed, f)
         updates, opt_state = update(grad, opt_state, W, value=value, grad=grad, value_fn=E)
         return jnp.asarray(optax.apply_updates(W, updates)), opt_state, value
 
     return step
-
-
-def _loss_and_gradient(
-    W: ArrayLike, x0: ArrayLike, targets: ArrayLike, observed: Nodes, f: Elementwise
-) -> tuple[Array, Array]:
-    weights, start = terms.network(W, x0)
-    targets = jnp.atleast_1d(jnp.asarray(targets))
-    states = forward(weights, start, len(targets), f)
-    delta = adjoint(weights, start, states, targets, observed, f)
-    before = terms.previous(start, states)
-    chex.assert_equal_shape([delta, before])
-    return loss(states, targets, observed), -(terms.slopes(weights, before, f) * delta).T @ before

@@ -1,6 +1,7 @@
 """The pieces that the scans and the dense matrices share, and the checks of their arguments."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,25 @@ from jax.typing import ArrayLike
 
 Elementwise = Callable[[Array], Array]
 Nodes = Sequence[int] | np.ndarray | Array
+
+
+def compiled(*settings: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit`, for a function whose keyword arguments are `f` and these other settings.
+
+    It applies only if `f` is one of JAX's own functions. Any other may read a value that has
+    changed since the last call, so it is traced again.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = jax.jit(function, static_argnames=("f", *settings))
+
+        def call(*arrays: Any, f: Elementwise, **others: Any) -> Any:
+            is_fixed = any(getattr(x, getattr(f, "__name__", ""), None) is f for x in (jnp, jax.nn))
+            return (jitted if is_fixed else function)(*arrays, f=f, **others)
+
+        return call
+
+    return decorate
 
 
 def network(W: ArrayLike, x0: ArrayLike) -> tuple[Array, Array]:
@@ -41,7 +61,8 @@ def errors(states: ArrayLike, targets: ArrayLike, observed: Nodes) -> Array:
     if states.ndim != 2:
         raise ValueError(f"states must have shape (K, N), but has shape {states.shape}.")
     states = states.astype(jnp.result_type(states, float))
-    nodes, targets = _indices(observed, states.shape[1]), jnp.asarray(targets, states.dtype)
+    nodes = np.array(indices(observed, states.shape[1]), int)
+    targets = jnp.asarray(targets, states.dtype)
     if targets.shape != (len(states), len(nodes)):
         raise ValueError(
             f"targets must have shape (K, len(observed)) = {(len(states), len(nodes))}, "
@@ -62,7 +83,8 @@ def slopes(W: Array, states: Array, f: Elementwise) -> Array:
     return jax.jvp(jax.vmap(f), (z,), (jnp.ones_like(z),))[1]
 
 
-def _indices(observed: Nodes, size: int) -> np.ndarray | Array:
+def indices(observed: Nodes, size: int) -> tuple[int, ...]:
+    """The observed nodes of a network of this size, checked."""
     if isinstance(observed, Tracer):
         raise ValueError(
             "observed must be known when tracing, so that it can be checked. "
@@ -75,4 +97,4 @@ def _indices(observed: Nodes, size: int) -> np.ndarray | Array:
         raise ValueError(f"observed must lie in 0..{size - 1}, but got {nodes.tolist()}.")
     if len(set(nodes.tolist())) < len(nodes):
         raise ValueError(f"observed must name each node once, but got {nodes.tolist()}.")
-    return nodes.astype(int)
+    return tuple(nodes.tolist())

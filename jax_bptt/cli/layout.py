@@ -117,14 +117,16 @@ def _parse(lines: list[str], header: Header) -> Any:
     body = {n + 1: text[n] for n in range(header.line, len(lines)) if not blank.fullmatch(lines[n])}
     most = max([len(header.names), *(line.count(delimiter) + 1 for line in body.values())])
     numbered = "".join(f"{n}{delimiter}{line}\n" for n, line in body.items())
-    how: Any = {"sep": delimiter, "dtype": str, "na_filter": False, "skipinitialspace": True}
+    how: Any = {"sep": delimiter, "dtype": object, "na_filter": False, "skipinitialspace": True}
     cells = pd.read_csv(io.BytesIO(numbered.encode()), names=range(-1, most + 1), **how)
     cells.index = cells.pop(-1).astype(int)
     for n in sorted(body.keys() - set(cells.index)):
         if body[n].count(delimiter) >= max(_width(header.names) - 1, 1):
             opening = cells.index[cells.index < n][-1]
             raise ValueError(f"line {opening} opens a quote that swallows the rows below it.")
-    return cells.apply(lambda column: column.str.strip())
+    return pd.DataFrame(
+        {i: [*map(str.strip, cells[i].values)] for i in cells}, cells.index, dtype=object
+    )
 
 
 def _require_lined_up(cells: Any, header: Header, lines: list[str]) -> None:

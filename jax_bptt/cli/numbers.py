@@ -20,8 +20,10 @@ def is_number(cell: str) -> bool:
 
 def read_with(column: Any, mark: str) -> Any:
     """A column of text, with NaN for all that is not a number with this decimal mark."""
-    plain = str.maketrans(f"{mark}\u2212dD", ".-ee", _GROUPS[mark])
-    return column.where(column.str.fullmatch(_NUMBER[mark]), "nan").str.translate(plain).map(float)
+    plain = str.maketrans(f"{mark}\u2212dD", ".-ee", _GROUPS[mark].replace(" ", ""))
+    matches = re.compile(_NUMBER[mark]).fullmatch
+    numbers = " ".join(x.replace(" ", "") if matches(x) else "nan" for x in column.tolist())
+    return pd.Series(numbers.translate(plain).split(), column.index, object).astype(float)
 
 
 def to_numbers(
@@ -31,7 +33,7 @@ def to_numbers(
 
     All rows help to tell the mark. If no cell shows it, it may be the `usual` one.
     """
-    absent = cells.apply(lambda column: column.str.lower().isin([*ABSENT, missing]))
+    absent = cells.apply(lambda column: column.map(str.lower).isin([*ABSENT, missing]))
     read = {mark: cells.mask(absent, "").apply(read_with, mark=mark) for mark in ".,"}
     # A cell shows its mark if it is a number with that one alone. 1,234 is one with either.
     shown = pd.DataFrame({a: (read[a].notna() & read[b].isna()).sum() for a, b in (".,", ",.")})

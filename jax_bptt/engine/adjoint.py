@@ -74,7 +74,7 @@ def backward(
     known = [*saved_out, *state_in, *inputs_in, *dy_in]
     again = _compared(step).intersection(saved_out[:n]).difference(state_in, inputs_in)
     read = [v for v in known if v not in again]
-    sweep = Sweep(step.graph, step.fixed, read, dx_in, dx_out, wanted, plan.ahead_backward)
+    sweep = Sweep(step.graph, step.fixed, read, dx_in, dx_out, wanted)
 
     def block(steps: int, first: Any, carry: Any) -> Any:
         dx, scratch, dw, du = carry
@@ -88,8 +88,6 @@ def backward(
             *recurrence.inputs_from(u, first),
             *(Series(seed, first) for seed in dy.values()),
         ]
-        if plan.narrow:
-            series = [Series(x.block(steps)) for x in series[: len(known)]]
         records = {v: Series(x) for v, x in zip(sweep.kept, scratch)}
         given = {v: x for v, x in zip(known, series) if v not in again}
         dx, filled, results = sweep.run(dx, given, records, steps, True, options.unroll)
@@ -191,7 +189,10 @@ def _weight_gradient(
     reads = variables(eqn.invars)
     own, results = [v for v in reads if v in by], [v for v in eqn.outvars if v in dz]
     if results and is_weight_product(eqn, weights):
-        return {own[0]: _sum_of_outer_products(eqn, operands[reads[0]], dz[results[0]])}
+        over_steps_and_rows = ((0, 1), (0, 1)), ((), ())
+        total = multiply(eqn, operands[reads[0]], dz[results[0]], over_steps_and_rows)
+        # The barrier keeps a later transpose out of the product, which would take a slow kernel.
+        return {own[0]: lax.optimization_barrier(total)}
 
     def tapped(w: Arrays) -> Arrays:
         stacked = {v: operands[v] for v in reads if v in operands}
@@ -199,12 +200,3 @@ def _weight_gradient(
 
     _, pull_back = jax.vjp(tapped, [weights[v] for v in own])
     return dict(zip(own, pull_back([dz[v] for v in results])[0]))
-
-
-def _sum_of_outer_products(eqn: JaxprEqn, v: Array, dz: Array) -> Array:
-    """sum_k v(k)^T dz(k). XLA copies the left operand, so a much wider one goes right."""
-    flip = v.shape[-1] > 2 * dz.shape[-1]
-    lhs, rhs = (dz, v) if flip else (v, dz)
-    # The barrier keeps a later transpose out of the product, which would take a slow kernel.
-    total = lax.optimization_barrier(multiply(eqn, lhs, rhs, (((0, 1), (0, 1)), ((), ()))))
-    return total.T if flip else total

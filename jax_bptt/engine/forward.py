@@ -49,8 +49,6 @@ class Planned(Recurrence):
         # An output that is saved too, as h often is, is stored once.
         stored |= {v: room(v, blocks.steps) for v in self.outputs if not total and v not in saved}
         sweep = self._sweep(w, [*self.outputs, *saved])
-        if sweep.only_loops and not (saving or total):
-            blocks = Blocks(blocks.steps, blocks.steps)  # That spares each step an offset.
 
         def block(steps: int, first: Any, carry: Any) -> Any:
             x, arrays, scratch, starts, sums = carry
@@ -89,15 +87,15 @@ class Planned(Recurrence):
         return states | {v: room(v, steps) for v in self.plan.saved}
 
     def _place(self, v: Var, array: Array, first: Any, saved: Container[Var]) -> Series:
-        """Saved states start with x(0), so they are one step on."""
+        """Saved states start with x(0), so their index is one higher."""
         return Series(array, first + 1 if v in saved and v in self.next_state else first)
 
     def _saved(self, arrays: dict[Var, Array]) -> Saved:
         return Saved([arrays[v] for v in self.next_state], [arrays[v] for v in self.plan.saved])
 
     def _sweep(self, w: Arrays, wanted: Sequence[Var]) -> Sweep:
-        fixed, ahead = dict(zip(self.weights, w)), self.plan.ahead_forward
-        return Sweep(self.graph, fixed, self.inputs, self.state, self.next_state, wanted, ahead)
+        fixed = dict(zip(self.weights, w))
+        return Sweep(self.graph, fixed, self.inputs, self.state, self.next_state, wanted)
 
     def _run(
         self, sweep: Sweep, x: Arrays, u: Arrays, first: Any, records: dict[Var, Series], steps: int

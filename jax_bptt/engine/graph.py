@@ -19,6 +19,7 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 """The derivative of a maximum compares its result with its operands. A product that is computed
 again can differ in its last bit, so a saved result must not be compared with one."""
 
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLS = RULES | {"jit", "remat2", "checkpoint", "closed_call"}
 """The primitives whose results are those of the one jaxpr that they hold."""

@@ -1,13 +1,13 @@
-"""How to run a recurrence, by rules of shape and platform. docs/performance.md has the reasons."""
+"""How to run a recurrence, by rules of shape and platform. docs/architecture.md has the reasons."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
-from jax_bptt.engine.graph import aval, size_in_bytes
+from jax_bptt.engine.graph import PRODUCTS, aval, size_in_bytes
 from jax_bptt.engine.tracing import Step, is_weight_product
 
 Choice = bool | Literal["auto"]
@@ -15,9 +15,6 @@ Choice = bool | Literal["auto"]
 _MIB = 2**20
 _QUICK_INNER = 256
 _WIDE_WEIGHTS, _WIDE_COLUMNS, _SUMMED_BYTES = 400_000, 1024, 6 * _MIB
-_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
-_ACTIVATIONS = frozenset({"tanh", "logistic"})
-_DRAWS = frozenset({"random_bits", "random_fold_in", "random_split", "random_seed"})
 
 
 class Options(NamedTuple):
@@ -45,10 +42,8 @@ class _Platform(NamedTuple):
     cached_bytes: int  # A block may have more rows while each product's result stays this small.
     block_steps: int  # The longest block.
     block_bytes: int  # The most that a block's intermediate values may add up to.
-    narrow_bytes: int  # Up to this size of product, a step's time is its number of operations.
-    stepwise_rows: float  # From this many rows on, a product is as fast step by step as by blocks.
     cheap_bytes: float  # Up to here, saving a product is faster than repeating it.
-    wide_product: int  # From this inner size on, it is faster past `cheap_bytes` too.
+    wide_product: float  # From this inner size on, it is faster past `cheap_bytes` too.
     checkpoint_bytes: int  # Past this, "auto" checkpoints.
 
 
@@ -59,8 +54,6 @@ _CPU = _Platform(
     cached_bytes=768 * 1024,
     block_steps=256,
     block_bytes=64 * _MIB,
-    narrow_bytes=512,
-    stepwise_rows=4,
     cheap_bytes=24 * _MIB,
     wide_product=384,
     checkpoint_bytes=192 * _MIB,
@@ -71,10 +64,8 @@ _ACCELERATOR = _Platform(
     cached_bytes=16 * _MIB,
     block_steps=1024,
     block_bytes=1024 * _MIB,
-    narrow_bytes=0,
-    stepwise_rows=math.inf,
     cheap_bytes=2048 * _MIB,
-    wide_product=0,
+    wide_product=math.inf,
     checkpoint_bytes=2048 * _MIB,
 )
 
@@ -89,19 +80,12 @@ class Plan(NamedTuple):
     Attributes:
         block: the steps in a block.
         checkpoint: whether only each block's first state is saved.
-        narrow: whether the adjoint reads from copies of a block, which lets XLA make
-            its loop one kernel.
         saved: what the forward pass keeps for the adjoint, besides the state.
-        ahead_forward: whether the forward pass runs an equation before its loop, if it can.
-        ahead_backward: the same for the adjoint.
     """
 
     block: int
     checkpoint: bool
-    narrow: bool
     saved: Sequence[Var]
-    ahead_forward: Callable[[JaxprEqn], bool]
-    ahead_backward: Callable[[JaxprEqn], bool]
 
 
 def choose(step: Step, state_count: int, options: Options) -> Plan:
@@ -116,9 +100,8 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
     operands = [e.invars[0] for e in eqns if is_weight_product(e, step.fixed)]
     rows = max([1, *(aval(v).shape[0] for v in operands)])
     inner = max([0, *(aval(v).shape[1] for v in operands)])
-    products = [e.outvars[0] for e in eqns if e.primitive.name in _PRODUCTS]
+    products = [e.outvars[0] for e in eqns if e.primitive.name in PRODUCTS]
     widest = max([1, *(size_in_bytes([v]) for v in products)])
-    narrow, tall = widest <= limits.narrow_bytes, rows >= limits.stepwise_rows
 
     chained = step.graph.reached(state)
     costly = [v for v in products if v in chained]
@@ -126,8 +109,8 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
     state_bytes, all_bytes = (steps * size_in_bytes(vs) for vs in (state, [*state, *costly]))
     if checkpoint == "auto":
         checkpoint = state_bytes > limits.checkpoint_bytes
-    cheap = all_bytes <= limits.cheap_bytes and not (lean or narrow)
-    slow_to_repeat = tall and inner >= limits.wide_product
+    cheap = all_bytes <= limits.cheap_bytes and not lean
+    slow_to_repeat = rows >= 4 and inner >= limits.wide_product
     saves = checkpoint or cheap or (slow_to_repeat and all_bytes <= limits.checkpoint_bytes)
 
     work = size_in_bytes(v for e in eqns for v in e.outvars)
@@ -139,20 +122,8 @@ def choose(step: Step, state_count: int, options: Options) -> Plan:
         # A step of a block takes about eight times the memory of a block's first state.
         block = min(math.sqrt(steps), max(block, math.sqrt(steps / 8)))
 
-    def ahead_forward(eqn: JaxprEqn) -> bool:
-        # XLA does not vectorise a kernel that picks several gates out of a block's product.
-        one_gate = size_in_bytes(eqn.outvars) <= max([0, *(size_in_bytes([v]) for v in state)])
-        return eqn.primitive.name in (_DRAWS | _PRODUCTS if one_gate or not tall else _DRAWS)
-
-    backward = _DRAWS | _PRODUCTS | (_ACTIVATIONS if narrow or not lean else frozenset())
-    return Plan(
-        even_block(steps, max(block, 1)),
-        checkpoint,
-        narrow,
-        [v for v in costly if saves and v not in step.outputs[:state_count]],
-        ahead_forward,
-        lambda eqn: eqn.primitive.name in backward,
-    )
+    saved = [v for v in costly if saves and v not in step.outputs[:state_count]]
+    return Plan(even_block(steps, max(block, 1)), checkpoint, saved)
 
 
 def even_block(steps: int, target: float) -> int:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jax_bptt.engine.graph import aval, evaluate, is_continuous
+from jax_bptt.engine.graph import PRODUCTS, aval, evaluate, is_continuous
 from jax_bptt.engine.layout import inlined
 from jax_bptt.engine.linear import jvp_by
 
@@ -14,7 +14,7 @@ _SUMS = """
     add add_any sub neg reduce_sum cumsum broadcast_in_dim reshape squeeze transpose rev slice split
     concatenate pad stack unstack copy convert_element_type real imag conj complex pvary reshard
 """.split()  # noqa: SIM905
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
+_BILINEAR = PRODUCTS | {"mul"}
 _LINEAR_IN_FIRST = frozenset({"div", "gather", "dynamic_slice"})
 
 
@@ -79,4 +79,4 @@ def _stays_linear(name: str, kinds: list[str]) -> bool:
     if name in _SUMS or name == "select_n":
         return "constant" not in kinds[name == "select_n" :]
     is_once = kinds.count("linear") == 1
-    return is_once and (name in _PRODUCTS or (name in _LINEAR_IN_FIRST and kinds[0] == "linear"))
+    return is_once and (name in _BILINEAR or (name in _LINEAR_IN_FIRST and kinds[0] == "linear"))

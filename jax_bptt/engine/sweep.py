@@ -1,14 +1,16 @@
 """One block of steps, with only the truly sequential work inside the loop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax import Array
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from jax_bptt.engine.blocks import Series, repeat
-from jax_bptt.engine.graph import Graph, Values, variables
+from jax_bptt.engine.graph import PRODUCTS, Graph, Values, variables
 from jax_bptt.engine.products import in_bfloat16, to_bfloat16
+
+_COSTLY = PRODUCTS | {"random_bits", "random_fold_in", "random_split", "random_seed"}
 
 
 class Sweep:
@@ -25,11 +27,9 @@ class Sweep:
         carry: the variables that a step is handed.
         result: what it hands on.
         wanted: what to give for every step.
-        ahead: whether an equation is costly.
 
     Attributes:
         kept: what the loop records, for the last stage.
-        only_loops: whether the first and the last stage have nothing to do.
     """
 
     def __init__(
@@ -40,17 +40,15 @@ class Sweep:
         carry: Sequence[Var],
         result: Sequence[Var],
         wanted: Sequence[Var],
-        ahead: Callable[[JaxprEqn], bool],
     ) -> None:
         self._graph, self._fixed = graph, fixed
         self._carry, self._result, self._wanted = carry, result, wanted
         known, chained = {*fixed, *given}, graph.reached(carry)
         eqns = graph.needs(result, known)
-        costly = {v for e in eqns if ahead(e) for v in e.outvars} - chained
+        costly = {v for e in eqns if e.primitive.name in _COSTLY for v in e.outvars} - chained
         self._early = [v for v in graph.reads(result, known | costly) if v not in fixed]
         in_loop = {*carry, *(v for e in eqns for v in e.outvars if v in chained)} - known
         self.kept = [v for v in graph.reads(wanted, {*known, *costly, *in_loop}) if v in in_loop]
-        self.only_loops = {*self._early} <= known and {*wanted} == {*self.kept}
 
         # A weight that only bfloat16 products read is rounded once, and not at every step.
         exact = variables(a for e in graph.eqns if not in_bfloat16(e) for a in e.invars)

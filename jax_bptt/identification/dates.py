@@ -10,6 +10,7 @@ import pandas as pd
 DAY = 86_400
 _ROUND_SECONDS = 1, 2, 5, 10, 15, 20, 30, 60, 120, 180, 300, 360, 600, 720, 900, 1200, 1800, 3600
 _DATE = r"(?i)\d{8}|\d{4}-\d\d|\d/\d|\d[-.]\d+[-.]\d|jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec"
+_ISO = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?Z?"
 _STAMP = (
     r"(?i)^(?P<day>.*?)(?:[ T_,]*(?P<hours>\d+):(?P<minutes>[0-5]?\d)(?::(?P<seconds>[0-5]?\d))?"
     r"(?:[.,:](?P<fraction>\d+))? ?(?P<noon>[AP]M\b)? ?\(?(?P<zone>[A-Z]{1,5})?\)? ?"
@@ -44,6 +45,10 @@ def of_index(index: Any, advice: str) -> tuple[np.ndarray, bool]:
 def readings(text: Any) -> list[np.ndarray]:
     """Each way to read a series of text as seconds, such as with the day first or the month."""
     sample = "".join(text[text != ""].iloc[:1])
+    if re.fullmatch(_ISO, sample):  # The usual form, which pandas reads ten times as fast.
+        dates: Any = pd.to_datetime(pd.Index(text), "coerce", utc=True, format="ISO8601")
+        if not (dates.isna() & (text != "")).any():
+            return [(dates - dates.min()).total_seconds().values - _weekends(dates.normalize())]
     found = _readings(text) if re.search(_DATE, sample) or ":" in sample else []
     if re.match(_WITHOUT_COLONS, sample):
         found += _readings(text.str.replace(_WITHOUT_COLONS, r"\1 \2:\3:\4", regex=True))

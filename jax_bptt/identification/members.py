@@ -97,6 +97,8 @@ class Simulator:
         size, hidden = members.shape
         self.members, self.taps = members.padded(size + -size % 6, hidden + -hidden % 16), taps
         self._each = self.members.each()
+        with in_float64():
+            self._params = jax.device_put(self.members.params)
 
     def at_rest(self, u: np.ndarray) -> np.ndarray:
         """The states that one constant sample of the inputs would leave as they are.
@@ -124,14 +126,19 @@ class Simulator:
 
     def run(self, states: Any, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs and the last states, for inputs that have been through the taps."""
-        size, outputs = _BLOCK if len(v) > 1 else 1, []
-        padded = np.concatenate([v, np.zeros((-len(v) % size, v.shape[1]))])
-        with in_float64(), full_precision():
-            for k in range(0, len(v), size):
-                block, length = padded[k : k + size], min(len(v) - k, size)
-                y, states = _run(self.members.params, states, block, length)
+        outputs, padded = [], np.pad(v, [(0, -len(v) % _BLOCK), (0, 0)])
+        with in_float64():
+            for k in range(0, len(v), _BLOCK):
+                length = min(len(v) - k, _BLOCK)
+                y, states = _run(self._params, states, padded[k : k + _BLOCK], length)
                 outputs.append(np.asarray(y)[:length])
         return np.concatenate(outputs), np.asarray(states)
+
+    def step(self, states: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`run` for one sample. Its results come as one array, since each transfer takes time."""
+        with in_float64():
+            both = np.asarray(_step(self._params, states, v))
+        return both[states.size :], both[: states.size].reshape(states.shape)
 
 
 def next_state(params: Params, x: Array, v: Array) -> Array:
@@ -155,6 +162,7 @@ def _outputs(params: Params, x: Array, v: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
+@full_precision()
 def _run(params: Params, states: Array, v: Array, length: Any) -> tuple[Array, Array]:
     y, states = jax.vmap(_outputs, (0, 0, None))(params, states, v)
     # A member that has run off has no vote, unless all have.
@@ -162,6 +170,12 @@ def _run(params: Params, states: Array, v: Array, length: Any) -> tuple[Array, A
     votes = jnp.where(near.any(0, keepdims=True), near, jnp.isfinite(y))
     outputs = jnp.nanmedian(jnp.where(votes, y, jnp.nan), 0) if len(y) > 1 else y[0]
     return outputs, states[:, length - 1]
+
+
+@jax.jit
+def _step(params: Params, states: Array, v: Array) -> Array:
+    outputs, states = _run(params, states, v[None], 1)
+    return jnp.append(states, outputs)
 
 
 def _motion(member: Members, x: Array, v: Array) -> Array:

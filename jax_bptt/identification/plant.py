@@ -146,10 +146,9 @@ class Plant:
     def step(self, state: PlantState, inputs: Any) -> tuple[np.ndarray, PlantState]:
         """One sample's outputs, and the next state."""
         u = np.concatenate([state.waiting, self._sample(inputs)])
-        y, states = self._simulator.run(
-            state.states, u[None, -1 - self.taps.delays, self.taps.inputs]
-        )
-        y = self.output_scaling.from_unit(y)[0]
+        inputs, delays = self.taps
+        y, states = self._simulator.step(state.states, u[-1 - delays, inputs])
+        y = self.output_scaling.from_unit(y)
         return y[0] if self.flat else y, PlantState(states, u[1:])
 
     def linearize(self, inputs: Any) -> Linearization:
@@ -222,12 +221,12 @@ class Plant:
             row = inputs.to_frame().T if inputs.ndim == 1 else inputs
         else:
             row = np.reshape(inputs, (1, -1))
-        u = self._scaled(self._read(row, None, 0))[0]
+        u = columns("inputs", by_names("inputs", row, self.input_names), self.input_range.shape[1])
         if len(u) != 1:
             raise ValueError(f"Expected one sample of the inputs, but got {len(u)}.")
         if np.isnan(u).any():
             raise ValueError(f"No input may be missing, but got {inputs}.")
-        return u
+        return self.input_scaling.to_unit(u)
 
 
 def replay(plant: Plant, recording: Recording, warmup: int) -> Scores:

@@ -49,16 +49,16 @@ def spy(monkeypatch, module, name):
     return results
 
 
-# The cell, rows, steps, whether through `apply`, and (narrow, saves products, checkpoints).
+# The cell, rows, steps, whether through `apply`, and (saves products, checkpoints).
 SCANS = {
-    "narrow": (jb.GRU(16), 1, 701, False, (True, False, False)),
-    "one wide row": (jb.LSTM(200), 1, 331, False, (False, True, False)),
-    "saving": (jb.LSTM(64), 16, 101, False, (False, True, False)),
-    "repeating": (jb.LSTM(128), 48, 223, False, (False, False, False)),
-    "repeating a maximum": (jb.Elman(256, jax.nn.hard_tanh), 64, 211, False, (False, False, False)),
-    "wide products": (jb.GRU(400), 40, 103, False, (False, True, False)),
-    "lean": (jb.GRU(96), 24, 127, True, (False, False, False)),
-    "checkpointing": (jb.Leaky(32), 512, 3109, False, (False, True, True)),
+    "narrow": (jb.GRU(16), 1, 701, False, (True, False)),
+    "one wide row": (jb.LSTM(200), 1, 331, False, (True, False)),
+    "saving": (jb.LSTM(64), 16, 101, False, (True, False)),
+    "repeating": (jb.LSTM(128), 48, 223, False, (False, False)),
+    "repeating a maximum": (jb.Elman(256, jax.nn.hard_tanh), 64, 211, False, (False, False)),
+    "wide products": (jb.GRU(400), 40, 103, False, (True, False)),
+    "lean": (jb.GRU(96), 24, 127, True, (False, False)),
+    "checkpointing": (jb.Leaky(32), 512, 3109, False, (True, True)),
 }
 
 
@@ -67,7 +67,7 @@ def test_the_scans_on_a_cpu(name, monkeypatch):
     monkeypatch.setattr(plan, "platform", lambda: plan._CPU)
     (*problem, expected), plans = SCANS[name], spy(monkeypatch, plan, "choose")
     check(*problem, jb.BPTT(kernel=False))
-    assert {(p.narrow, bool(p.saved), p.checkpoint) for p in plans} == {expected}
+    assert {(bool(p.saved), p.checkpoint) for p in plans} == {expected}
 
 
 @pytest.mark.parametrize("through_apply", [False, True])

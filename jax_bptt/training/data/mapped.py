@@ -47,9 +47,13 @@ class Windows(np.lib.mixins.NDArrayOperatorsMixin):
         return windows if is_plain else windows[np.arange(rows.size).reshape(rows.shape), *rest]
 
     def _cut(self, starts: np.ndarray) -> np.ndarray:
-        times = starts[:, None] + np.arange(self.shape[1])
-        windows = np.asarray(self.recording[np.minimum(times, len(self.recording) - 1)])
-        windows[times >= len(self.recording)] = windows[:, : self._skipped] = 0
+        recording, steps = self.recording, self.shape[1]
+        whole = np.moveaxis(np.lib.stride_tricks.sliding_window_view(recording, steps, 0), -1, 1)
+        windows = whole[np.minimum(starts, len(whole) - 1)]
+        for row in np.flatnonzero(starts >= len(whole)):
+            last = recording[starts[row] :]
+            windows[row, : len(last)], windows[row, len(last) :] = last, 0
+        windows[:, : self._skipped] = 0
         return windows
 
     def with_feature_axis(self) -> "Windows":
