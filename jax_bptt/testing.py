@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from jax_bptt.engine.flat import from_vector, to_vector
@@ -89,13 +90,11 @@ def _numbers(tree: Any) -> Array:
 def _plain_scan(
     cell: Cell, params: Params, state: State, inputs: Array, live: Any, resets: Any
 ) -> tuple[Array, State]:
-    def choose(condition: Array, yes: State, no: State) -> State:
-        return jax.tree.map(functools.partial(jnp.where, condition), yes, no)
-
     def step(state: State, now: tuple[Array, Array, Array]) -> tuple[State, Array]:
         u, counts, reset = now
-        new = cell.step(params, choose(reset, cell.initial_state(params), state), u)
-        return choose(counts, new, state), jnp.where(counts, cell.output(params, new, u), 0)
+        new = cell.step(params, optax.tree.where(reset, cell.initial_state(params), state), u)
+        outputs = jnp.where(counts, cell.output(params, new, u), 0)
+        return optax.tree.where(counts, new, state), outputs
 
     state, outputs = lax.scan(step, state, (inputs, live, resets))
     return outputs, state

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,10 +12,23 @@ DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 def pytest_configure(config):
-    """The quick tests spend their time compiling tiny programs, which need no optimising."""
+    """The tests spend their time tracing and compiling tiny programs, so XLA is set to be quick.
+
+    The quick tests are not optimised either. The examples and the docs' code run in processes of
+    their own, with the defaults that users have.
+    """
+    is_old = jax.__version_info__ < (0, 11)
+    flag = "use_fusion_emitters=false" if is_old else "opt_preset=FAST_COMPILE"
+    os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_{flag} --xla_cpu_parallel_codegen_split_count=1")
     quick = "1" if config.option.markexpr == "not slow" else "0"
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = quick
     jax.config.update("jax_disable_most_optimizations", quick == "1")
+
+
+def pytest_collection_finish():
+    """JAX's caches hold millions of objects, which Python need not search again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000, 50, 100)
 
 
 @pytest.fixture(autouse=True)

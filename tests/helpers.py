@@ -13,7 +13,7 @@ import pytest
 
 import jax_bptt as jb
 from jax_bptt.engine.kernel import machine
-from jax_bptt.engine.kernel.nodes import Obstacle
+from jax_bptt.engine.kernel.nodes import Unsupported
 from jax_bptt.network.shapes import output_shape
 
 KEY = jax.random.key(0)
@@ -97,13 +97,14 @@ def kernel_calls(function, *arguments):
 def host_or_skip():
     try:
         return machine.host()
-    except Obstacle as obstacle:
+    except Unsupported as obstacle:
         pytest.skip(f"no kernel here: {obstacle}")
 
 
 def run_python(*arguments, **options):
     """As a user would, without the suite's settings."""
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_DISABLE", "JAX_NUM"))}
+    settings = "JAX_DISABLE", "JAX_NUM", "XLA_FLAGS"
+    env = {k: v for k, v in os.environ.items() if not k.startswith(settings)}
     done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, **options)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout.decode()

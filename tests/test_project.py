@@ -104,6 +104,7 @@ EXAMPLES = {
     "benchmarks/forty_machines": [],
     "benchmarks/gradient": [],
     "benchmarks/identification": ["tanks", "cascaded_tanks.csv"],
+    "benchmarks/interfaces": [],
     "benchmarks/jobs": [],
     "benchmarks/options": [],
     "benchmarks/parallel": [],

@@ -88,7 +88,7 @@ def check_gradient(
 
 def _central_differences(E: Callable[[Array], Array], W: Array, h: float = 1e-6) -> Array:
     def slope(index: Array) -> Array:
-        nudge = jnp.zeros(W.size, W.dtype).at[index].set(h).reshape(W.shape)
-        return (E(W + nudge) - E(W - nudge)) / (2 * h)
+        dW = jnp.zeros(W.size, W.dtype).at[index].set(h).reshape(W.shape)
+        return (E(W + dW) - E(W - dW)) / (2 * h)
 
     return lax.map(slope, jnp.arange(W.size)).reshape(W.shape)

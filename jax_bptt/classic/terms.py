@@ -68,8 +68,8 @@ def errors(states: ArrayLike, targets: ArrayLike, observed: Nodes) -> Array:
             f"targets must have shape (K, len(observed)) = {(len(states), len(nodes))}, "
             f"but has shape {targets.shape}."
         )
-    misses = jnp.where(jnp.isnan(targets), 0, states[:, nodes] - targets)
-    return jnp.zeros_like(states).at[:, nodes].set(misses)
+    differences = jnp.where(jnp.isnan(targets), 0, states[:, nodes] - targets)
+    return jnp.zeros_like(states).at[:, nodes].set(differences)
 
 
 def previous(x0: Array, states: Array) -> Array:

@@ -16,7 +16,7 @@ import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_bptt.engine.blocks import Series, room, zeros
+from jax_bptt.engine.blocks import Series, allocate, zeros
 from jax_bptt.engine.forward import Planned, Saved
 from jax_bptt.engine.graph import (
     COMPARISONS,
@@ -48,7 +48,7 @@ def backward(
     w: Arrays,
     u: Arrays,
     saved: Saved,
-    by: Sequence[Var],
+    wrt: Sequence[Var],
     seeds: dict[int, Array],
 ) -> Arrays:
     """dE/dw, dE/dx(0) and dE/du, from dE/dx(K) and dE/dy.
@@ -58,16 +58,16 @@ def backward(
         w: the weights.
         u: the inputs.
         saved: what the forward pass saved.
-        by: the weights, leaves of the state and inputs to differentiate by.
+        wrt: the weights, leaves of the state and inputs to differentiate by.
         seeds: dE/dx(K) and dE/dy(1..K) where they are not zero, by position among the results.
     """
     blocks, plan, options = recurrence.blocks, recurrence.plan, recurrence.options
     weights, n = dict(zip(recurrence.weights, w)), len(recurrence.state)
-    by_weights, by_inputs = ([v for v in vs if v in by] for vs in (weights, recurrence.inputs))
+    wrt_weights, wrt_inputs = ([v for v in vs if v in wrt] for vs in (weights, recurrence.inputs))
     dy = {i - n: seed for i, seed in seeds.items() if i >= n}
-    active, leaves = recurrence.between(by, seeds)
-    taps = _find_taps(recurrence, by_weights, active)
-    step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, leaves, by_inputs, dy)
+    active, leaves = recurrence.between(wrt, seeds)
+    taps = _find_taps(recurrence, wrt_weights, active)
+    step, inputs, outputs = _trace_adjoint_step(recurrence, weights, taps, leaves, wrt_inputs, dy)
     state_in, inputs_in, dx_in, dy_in = inputs
     saved_out, operands_out, (dx_out, du_out, dz_out) = outputs
     wanted, tree = jax.tree.flatten((operands_out, dz_out, du_out))
@@ -94,20 +94,20 @@ def backward(
 
         operands, dz, du_here = jax.tree.unflatten(tree, results)
         operands, dz = dict(zip(taps.operands, operands)), dict(zip(taps.results, dz))
-        shares = [_weight_gradient(e, weights, by_weights, operands, dz, steps) for e in taps.eqns]
-        dw = [sum((widened(s[v]) for s in shares if v in s), x) for v, x in zip(by_weights, dw)]
+        shares = [_weight_gradient(e, weights, wrt_weights, operands, dz, steps) for e in taps.eqns]
+        dw = [sum((widened(s[v]) for s in shares if v in s), x) for v, x in zip(wrt_weights, dw)]
         du = [Series(x, first, options.axis).with_block(part) for x, part in zip(du, du_here)]
         return dx, [filled[v] for v in sweep.kept], dw, du
 
-    dw = [widened(zeros(v)) for v in by_weights]
-    du = [room(v, blocks.steps, options.axis) for v in by_inputs]
-    scratch = [room(v, blocks.size) for v in sweep.kept]
+    dw = [widened(zeros(v)) for v in wrt_weights]
+    du = [allocate(v, blocks.steps, options.axis) for v in wrt_inputs]
+    scratch = [allocate(v, blocks.size) for v in sweep.kept]
     dx = [seeds[i] if i in seeds else zeros(recurrence.state[i]) for i in leaves]
     dx, _, dw, du = blocks.fold(block, (dx, scratch, dw, du), reverse=True)
-    dw = [total.astype(aval(v).dtype) for v, total in zip(by_weights, dw)]
+    dw = [total.astype(aval(v).dtype) for v, total in zip(wrt_weights, dw)]
     state = [recurrence.state[i] for i in leaves]
-    gradient = dict(zip([*by_weights, *state, *by_inputs], [*dw, *dx, *du]))
-    return [gradient[v] if v in gradient else zeros(v) for v in by]
+    gradient = dict(zip([*wrt_weights, *state, *wrt_inputs], [*dw, *dx, *du]))
+    return [gradient[v] if v in gradient else zeros(v) for v in wrt]
 
 
 def _compared(step: Step) -> set[Var]:
@@ -122,8 +122,8 @@ def _compared(step: Step) -> set[Var]:
     return {v for eqn in step.graph.needs(operands) for v in eqn.outvars}
 
 
-def _find_taps(recurrence: Planned, by_weights: Sequence[Var], active: set[Var]) -> _Taps:
-    weights, eqns = set(by_weights), recurrence.graph.eqns
+def _find_taps(recurrence: Planned, wrt_weights: Sequence[Var], active: set[Var]) -> _Taps:
+    weights, eqns = set(wrt_weights), recurrence.graph.eqns
     eqns = [e for e in eqns if weights & {*variables(e.invars)} and active & {*e.outvars}]
     operands = variables(a for e in eqns for a in e.invars)
     return _Taps(
@@ -138,7 +138,7 @@ def _trace_adjoint_step(
     weights: Values,
     taps: _Taps,
     leaves: Sequence[int],
-    by_inputs: Sequence[Var],
+    wrt_inputs: Sequence[Var],
     seeds: dict[int, Array],
 ) -> tuple[Step, Any, Any]:
     """One step back in time: `jax.vjp` of F by the state's `leaves`, the inputs and the taps.
@@ -155,18 +155,18 @@ def _trace_adjoint_step(
     def adjoint_step(x: Arrays, u: Arrays, dx: Arrays, dy: Arrays) -> Any:
         known = {**weights, **dict(zip([*recurrence.state, *recurrence.inputs], [*x, *u]))}
 
-        def tapped_step(x: Arrays, u: Arrays, nudges: Arrays) -> Any:
-            nudge = dict(zip(taps.results, nudges))
+        def tapped_step(x: Arrays, u: Arrays, perturbations: Arrays) -> Any:
+            perturbation = dict(zip(taps.results, perturbations))
 
-            def evaluate_nudged(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            def evaluate_perturbed(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
                 results = zip(eqn.outvars, evaluate(eqn, operands))
-                return [z + nudge[v] if v in nudge else z for v, z in results]
+                return [z + perturbation[v] if v in perturbation else z for v, z in results]
 
-            varied = dict(zip([*state, *by_inputs], [*x, *u]))
-            results = recurrence.graph.run({**known, **varied}, wanted, evaluate_nudged)
+            varied = dict(zip([*state, *wrt_inputs], [*x, *u]))
+            results = recurrence.graph.run({**known, **varied}, wanted, evaluate_perturbed)
             return jax.tree.unflatten(tree, results)
 
-        at = [known[v] for v in state], [known[v] for v in by_inputs], [*map(zeros, taps.results)]
+        at = [known[v] for v in state], [known[v] for v in wrt_inputs], [*map(zeros, taps.results)]
         _, pull_back, (saved, operands) = jax.vjp(tapped_step, *at, has_aux=True)
         return (
             saved,
@@ -183,11 +183,11 @@ def _trace_adjoint_step(
 
 
 def _weight_gradient(
-    eqn: JaxprEqn, weights: Values, by: Sequence[Var], operands: Values, dz: Values, steps: int
+    eqn: JaxprEqn, weights: Values, wrt: Sequence[Var], operands: Values, dz: Values, steps: int
 ) -> dict[Var, Array]:
     """A block's share of dE/dw through one tapped equation, for all its steps at once."""
     reads = variables(eqn.invars)
-    own, results = [v for v in reads if v in by], [v for v in eqn.outvars if v in dz]
+    own, results = [v for v in reads if v in wrt], [v for v in eqn.outvars if v in dz]
     if results and is_weight_product(eqn, weights):
         over_steps_and_rows = ((0, 1), (0, 1)), ((), ())
         total = multiply(eqn, operands[reads[0]], dz[results[0]], over_steps_and_rows)

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_bptt.engine.fingerprint import has_same_results
-from jax_bptt.engine.graph import CALLS, RULES, aval, is_sharded, size_in_bytes, walk
+from jax_bptt.engine.graph import (
+    CALLS,
+    RULES,
+    aval,
+    has_symbolic_shapes,
+    is_sharded,
+    size_in_bytes,
+    walk,
+)
 from jax_bptt.engine.rules import is_linear, trace_rule
 
 _GROUPS = {
@@ -45,8 +53,7 @@ def why_not_allowed(jaxpr: Jaxpr, carried: int) -> str | None:
 
 def _objections(jaxpr: Jaxpr, carried: int) -> Iterator[str]:
     eqns = list(walk(jaxpr.eqns))
-    sizes = (n for v in [*jaxpr.constvars, *jaxpr.invars] for n in aval(v).shape)
-    if any(map(jax.export.is_symbolic_dim, sizes)):
+    if has_symbolic_shapes(jaxpr):
         yield "the shapes are symbolic"
     if jaxpr.effects:
         yield "the step has side effects"

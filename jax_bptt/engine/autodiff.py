@@ -6,11 +6,11 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jax_bptt.engine import plan
 from jax_bptt.engine.allowlist import buffers
-from jax_bptt.engine.graph import RULES, aval, is_callback, size_in_bytes, walk
+from jax_bptt.engine.graph import RULES, has_symbolic_shapes, is_callback, size_in_bytes, walk
 from jax_bptt.engine.layout import inlined
-from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.plan import Options
 from jax_bptt.engine.recurrence import Arrays
+from jax_bptt.engine.reference import plain_scan
 from jax_bptt.engine.rules import trace_rule
 
 
@@ -37,7 +37,7 @@ def _wants_checkpoints(step: ClosedJaxpr, carried: int, options: Options) -> boo
         return True
     jaxpr = step.jaxpr
     state = [v for v, new in zip(jaxpr.invars[:carried], jaxpr.outvars) if v is not new]
-    if any(jax.export.is_symbolic_dim(n) for v in jaxpr.invars for n in aval(v).shape):
+    if has_symbolic_shapes(jaxpr):
         return False
     is_large = options.steps * size_in_bytes(state) > plan.platform().checkpoint_bytes
     return is_large and not buffers(jaxpr, carried)

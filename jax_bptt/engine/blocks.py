@@ -17,7 +17,7 @@ def zeros(variable: Var) -> Array:
     return ad.zeros_like_aval(variable.aval)
 
 
-def room(variable: Var, steps: int, axis: int = 0) -> Array:
+def allocate(variable: Var, steps: int, axis: int = 0) -> Array:
     """Zeros, for a variable's values at so many steps."""
     kind: Any = unmapped_aval(steps, axis, variable.aval)
     if not jnp.issubdtype(kind.dtype, jax.dtypes.prng_key):

@@ -40,13 +40,16 @@ def groups(graph: Graph, state: Sequence[Var], next_state: Sequence[Atom]) -> li
 
 
 def _is_diagonal(graph: Graph, leaves: list[Var], results: list[Atom]) -> bool:
-    moving = graph.reached(leaves)
+    dependent = graph.reached(leaves)
 
     def is_linear(eqn: JaxprEqn) -> bool:
-        name, moves = eqn.primitive.name, [isinstance(a, Var) and a in moving for a in eqn.invars]
-        scales = (name == "mul" and sum(moves) == 1) or (name == "div" and not moves[1])
+        name, depends = (
+            eqn.primitive.name,
+            [isinstance(a, Var) and a in dependent for a in eqn.invars],
+        )
+        scales = (name == "mul" and sum(depends) == 1) or (name == "div" and not depends[1])
         return (name in _SUMS or scales) and all(map(is_continuous, eqn.outvars))
 
-    eqns = [eqn for eqn in graph.needs(results) if not moving.isdisjoint(eqn.outvars)]
+    eqns = [eqn for eqn in graph.needs(results) if not dependent.isdisjoint(eqn.outvars)]
     shapes = {aval(v).shape for v in [*leaves, *(v for eqn in eqns for v in eqn.outvars)]}
     return len(shapes) == 1 and all(map(is_linear, eqns))

@@ -18,8 +18,8 @@ from jax.extend.core import Var
 
 from jax_bptt.engine.graph import is_continuous
 from jax_bptt.engine.linear import jvp_by, linear_map
-from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.recurrence import Arrays, Recurrence
+from jax_bptt.engine.reference import plain_scan
 
 
 class Passes(NamedTuple):
@@ -46,7 +46,7 @@ class Solver(abc.ABC):
         """The results, with nothing saved."""
 
     @abc.abstractmethod
-    def passes(self, by: Sequence[Var]) -> Passes:
+    def passes(self, wrt: Sequence[Var]) -> Passes:
         """The passes of the gradient by these weights, leaves of the state and inputs."""
 
     def run_plainly(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
@@ -66,10 +66,10 @@ def _solve_jvp(solver: Solver, primals: Any, tangents: Any) -> Any:
     recurrence = solver.recurrence
     names = recurrence.arguments
     arguments, directions = jax.tree.leaves(primals), jax.tree.leaves(tangents)
-    moving = [i for i, t in enumerate(directions) if is_continuous(names[i]) and _moves(t)]
-    by = [names[i] for i in moving]
-    moved, passes = recurrence.moved_by(by), solver.passes(by)
-    smooth = [i for i, v in enumerate(recurrence.results) if v in moved]
+    active = [i for i, t in enumerate(directions) if is_continuous(names[i]) and _is_nonzero(t)]
+    wrt = [names[i] for i in active]
+    dependent, passes = recurrence.depending_on(wrt), solver.passes(wrt)
+    differentiable = [i for i, v in enumerate(recurrence.results) if v in dependent]
     groups, n = jax.tree.structure(primals), len(names)
 
     def plain_results(*arguments: Any) -> Arrays:
@@ -77,36 +77,36 @@ def _solve_jvp(solver: Solver, primals: Any, tangents: Any) -> Any:
 
     def plain(*arguments: Any) -> Arrays:
         values = plain_results(*arguments)
-        return [values[i] for i in smooth]
+        return [values[i] for i in differentiable]
 
     def sensitivities(point: Arrays, directions: Arrays) -> Arrays:
         """Solve from the right, forward in time."""
-        return jvp_by(plain, point[:n], dict(zip(moving, directions)))[1]
+        return jvp_by(plain, point[:n], dict(zip(active, directions)))[1]
 
     def adjoint(point: Arrays, cotangents: list[Any]) -> Arrays:
         """Solve from the left, backward in time."""
         (w, x0, u), saved = jax.tree.unflatten(tree, lax.stop_gradient(point))
-        seeds = {i: c for i, c in zip(smooth, cotangents) if c is not None}
+        seeds = {i: c for i, c in zip(differentiable, cotangents) if c is not None}
         gradient = passes.backward(w, x0, u, saved, lax.stop_gradient(seeds))
-        has_seed = [i in seeds for i in smooth]
+        has_seed = [i in seeds for i in differentiable]
 
         def plain_gradient(*given: Any) -> Arrays:
             def seeded(*varied: Any) -> Arrays:
-                new = dict(zip(moving, varied))
+                new = dict(zip(active, varied))
                 values = plain(*(new.get(i, x) for i, x in enumerate(given[:n])))
                 return list(itertools.compress(values, has_seed))
 
-            return list(jax.vjp(seeded, *(given[i] for i in moving))[1](list(given[n:])))
+            return list(jax.vjp(seeded, *(given[i] for i in active))[1](list(given[n:])))
 
-        return _as_if(plain_gradient, [*point[:n], *seeds.values()], gradient)
+        return _with_derivative_of(plain_gradient, [*point[:n], *seeds.values()], gradient)
 
     results, saved = _forward_saving(passes.forward, *primals)
     point, tree = jax.tree.flatten((primals, saved))
     # A result that this derivative does not move may yet be moved by an outer one.
-    values = _as_if(plain_results, arguments, results)
-    types = [jax.typeof(values[i]).to_tangent_aval() for i in smooth]
-    changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in moving], types)
-    given, zeros = dict(zip(smooth, changes)), zero_from_primal(values, symbolic_zeros=True)
+    values = _with_derivative_of(plain_results, arguments, results)
+    types = [jax.typeof(values[i]).to_tangent_aval() for i in differentiable]
+    changes = linear_map(sensitivities, adjoint, point, [directions[i] for i in active], types)
+    given, zeros = dict(zip(differentiable, changes)), zero_from_primal(values, symbolic_zeros=True)
     return values, [given.get(i, zero) for i, zero in enumerate(zeros)]
 
 
@@ -122,18 +122,20 @@ def _forward_saving_jvp(forward: Callable[..., Any], primals: Any, _: Any) -> An
     return results, zero_from_primal(results, symbolic_zeros=True)
 
 
-def _moves(tangent: Any) -> bool:
+def _is_nonzero(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_if(function: Callable[..., Arrays], arguments: Arrays, results: Arrays) -> Arrays:
+def _with_derivative_of(
+    function: Callable[..., Arrays], arguments: Arrays, results: Arrays
+) -> Arrays:
     """`results`, with the derivatives of `function(*arguments)`, which they equal."""
     return results
 
 
-@functools.partial(_as_if.defjvp, symbolic_zeros=True)
-def _as_if_jvp(function: Callable[..., Arrays], primals: Any, tangents: Any) -> Any:
+@functools.partial(_with_derivative_of.defjvp, symbolic_zeros=True)
+def _with_derivative_of_jvp(function: Callable[..., Arrays], primals: Any, tangents: Any) -> Any:
     """The values stay `results`. Under `vmap`, the function's may have their batch elsewhere."""
-    moving = {i: t for i, t in enumerate(tangents[0]) if _moves(t)}
-    return _as_if(function, *primals), jvp_by(function, primals[0], moving)[1]
+    active = {i: t for i, t in enumerate(tangents[0]) if _is_nonzero(t)}
+    return _with_derivative_of(function, *primals), jvp_by(function, primals[0], active)[1]

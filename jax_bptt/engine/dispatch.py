@@ -11,15 +11,15 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, unmapped_aval
 
 from jax_bptt.engine.compiled.division import stays_in_step
-from jax_bptt.engine.compiled.stretches import solve_by_kernel
+from jax_bptt.engine.compiled.segments import solve_by_kernel
 from jax_bptt.engine.kernel import machine
 from jax_bptt.engine.kernel.machine import Machine
-from jax_bptt.engine.kernel.nodes import Obstacle
+from jax_bptt.engine.kernel.nodes import Unsupported
 from jax_bptt.engine.linear import jvp_by
 from jax_bptt.engine.lowering import Flags, Lowerings, pruned
-from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.plan import Options, do_without
 from jax_bptt.engine.recurrence import Arrays
+from jax_bptt.engine.reference import plain_scan
 from jax_bptt.engine.scans import solve_by_scans
 from jax_bptt.engine.tracing import prepare
 
@@ -30,7 +30,7 @@ def run_traced(jaxpr: Jaxpr, closure: Arrays, x0: Arrays, u: Arrays, options: Op
     if options.kernel is not False:
         try:
             return _Loop(traced, operands)(*operands)
-        except Obstacle as obstacle:
+        except Unsupported as obstacle:
             do_without(options.kernel, obstacle)
     return traced.by_scans(*operands)
 
@@ -66,8 +66,8 @@ class _Traced(NamedTuple):
         (closure, x0, u), jaxpr = self.groups(operands), self.jaxpr
         unchanged = {i: x for i, x in enumerate(x0) if jaxpr.outvars[i] is jaxpr.invars[i]}
         step = prepare(jaxpr, closure, len(x0), unchanged, stays=stays)
-        moving = [x for i, x in enumerate(x0) if i not in unchanged]
-        results = list(solve(step, moving, u, self.options))
+        active = [x for i, x in enumerate(x0) if i not in unchanged]
+        results = list(solve(step, active, u, self.options))
         for i, x in unchanged.items():
             results.insert(i, x)
         return results
@@ -76,7 +76,7 @@ class _Traced(NamedTuple):
 class _Loop(Lowerings):
     """The whole loop. It stays one operation until it is lowered, differentiated or mapped.
 
-    Making one raises an `Obstacle` if the kernel cannot run its forward pass.
+    Making one raises an `Unsupported` if the kernel cannot run its forward pass.
     """
 
     can_be_split = True
@@ -88,8 +88,8 @@ class _Loop(Lowerings):
         types = jax.make_jaxpr(traced.plainly)(*operands).out_avals
         super().__init__(functools.partial(pruned, forward), traced.by_scans, traced.plainly, types)
 
-    def jvp(self, operands: Sequence[Any], moving: dict[int, Any]) -> Any:
-        return jvp_by(functools.partial(self._traced.by_kernel, self._host, True), operands, moving)
+    def jvp(self, operands: Sequence[Any], active: dict[int, Any]) -> Any:
+        return jvp_by(functools.partial(self._traced.by_kernel, self._host, True), operands, active)
 
     def mapped(self, operands: Sequence[Any], batched: Flags) -> Arrays:
         """The mapped axis becomes the rows of one call if it can, and a call each otherwise."""
@@ -108,7 +108,7 @@ class _Loop(Lowerings):
         joined = [*step.consts, *x0, *u]
         try:
             loop = _Loop(_Traced(step.jaxpr, len(step.consts), n, options._replace(axis=0)), joined)
-        except Obstacle:
+        except Unsupported:
             return super().mapped(operands, batched)
         results = loop(*joined)
         outputs = (

@@ -1,11 +1,11 @@
 """A carry as one real vector, for the methods that need its Jacobian as a matrix."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 
 def is_key(x: Any) -> bool:
@@ -18,27 +18,24 @@ def is_inexact(x: Any) -> bool:
 
 def to_vector(tree: Any) -> Array:
     """The floating leaves end to end. A complex one gives its real, then its imaginary part."""
-    leaves = [jnp.ravel(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
-    parts = [part for x in leaves for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
-    return jnp.concatenate(parts) if parts else jnp.zeros(0)
+    return ravel_pytree(_real_parts(tree))[0]
 
 
 def from_vector(vector: Array, like: Any) -> Any:
     """`like`, with its floating and complex leaves taken from the vector."""
-    start = 0
+    flat, unravel = ravel_pytree(_real_parts(like))
 
-    def take(leaf: Any) -> Array:
-        nonlocal start
-        first, start = start, start + math.prod(jnp.shape(leaf))
-        dtype = jnp.finfo(jnp.result_type(leaf)).dtype
-        return vector[first:start].reshape(jnp.shape(leaf)).astype(dtype)
+    def joined(old: Any, parts: tuple[Array, ...]) -> Any:
+        return lax.complex(*parts) if len(parts) == 2 else parts[0] if parts else old
 
-    def filled(leaf: Any) -> Any:
-        if not is_inexact(leaf):
-            return leaf
-        return lax.complex(take(leaf), take(leaf)) if jnp.iscomplexobj(leaf) else take(leaf)
+    return jax.tree.map(joined, like, unravel(vector.astype(flat.dtype)))
 
-    return jax.tree.map(filled, like)
+
+def _real_parts(tree: Any) -> Any:
+    def parts(x: Any) -> tuple[Any, ...]:
+        return (x.real, x.imag) if jnp.iscomplexobj(x) else (x,) if is_inexact(x) else ()
+
+    return jax.tree.map(parts, tree)
 
 
 def as_gradient(vector: Array, like: Any) -> Any:

@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend.core import Var
 from jax.interpreters import ad
 
-from jax_bptt.engine.blocks import Blocks, Series, room
+from jax_bptt.engine.blocks import Blocks, Series, allocate
 from jax_bptt.engine.plan import Plan
 from jax_bptt.engine.recurrence import Arrays, Recurrence
 from jax_bptt.engine.sweep import Sweep
@@ -44,10 +44,14 @@ class Planned(Recurrence):
     ) -> tuple[Arrays, Arrays, Saved]:
         """x(K), y(1..K) or their total, and if `saving`, what the adjoint needs."""
         blocks, total = self.blocks, self.options.total
-        stored = self._room(x0, blocks.steps) if saving and not self.plan.checkpoint else {}
+        stored = (
+            self._allocate_saved(x0, blocks.steps) if saving and not self.plan.checkpoint else {}
+        )
         saved = list(stored)
         # An output that is saved too, as h often is, is stored once.
-        stored |= {v: room(v, blocks.steps) for v in self.outputs if not total and v not in saved}
+        stored |= {
+            v: allocate(v, blocks.steps) for v in self.outputs if not total and v not in saved
+        }
         sweep = self._sweep(w, [*self.outputs, *saved])
 
         def block(steps: int, first: Any, carry: Any) -> Any:
@@ -61,8 +65,8 @@ class Planned(Recurrence):
             return end, [filled[v] for v in stored], [filled[v] for v in scratched], starts, sums
 
         scratched = [v for v in sweep.kept if v not in stored]
-        scratch = [room(v, blocks.size) for v in scratched]
-        starts = [room(v, blocks.number) for v in self.state if saving and self.plan.checkpoint]
+        scratch = [allocate(v, blocks.size) for v in scratched]
+        starts = [allocate(v, blocks.number) for v in self.state if saving and self.plan.checkpoint]
         sums = [ad.zeros_like_aval(v.aval) for v in self.outputs if total]
         x, arrays, _, starts, y = blocks.fold(
             block, (x0, [*stored.values()], scratch, starts, sums)
@@ -74,17 +78,17 @@ class Planned(Recurrence):
 
     def recompute(self, w: Arrays, x: Arrays, u: Arrays, first: Any, steps: int) -> Saved:
         """What a block would have saved, from its first state."""
-        stored = self._room(x, steps)
+        stored = self._allocate_saved(x, steps)
         sweep = self._sweep(w, list(stored))
-        records = {v: Series(room(v, steps)) for v in sweep.kept}
+        records = {v: Series(allocate(v, steps)) for v in sweep.kept}
         records |= {v: self._place(v, array, 0, stored) for v, array in stored.items()}
         return self._saved(self._run(sweep, x, u, first, records, steps)[1])
 
-    def _room(self, x0: Arrays, steps: int) -> dict[Var, Array]:
+    def _allocate_saved(self, x0: Arrays, steps: int) -> dict[Var, Array]:
         """Where to save so many steps from the state `x0`."""
         pairs = zip(self.next_state, x0)
-        states = {v: Series(room(v, steps + 1)).with_block(x[None]) for v, x in pairs}
-        return states | {v: room(v, steps) for v in self.plan.saved}
+        states = {v: Series(allocate(v, steps + 1)).with_block(x[None]) for v, x in pairs}
+        return states | {v: allocate(v, steps) for v in self.plan.saved}
 
     def _place(self, v: Var, array: Array, first: Any, saved: Container[Var]) -> Series:
         """Saved states start with x(0), so their index is one higher."""

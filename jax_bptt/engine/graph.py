@@ -53,6 +53,11 @@ def is_sharded(eqn: JaxprEqn) -> bool:
     return any(any(aval(a).sharding.spec) for a in [*eqn.invars, *eqn.outvars])
 
 
+def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
+    sizes = (n for v in [*jaxpr.constvars, *jaxpr.invars] for n in aval(v).shape)
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
 def walk(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
     """The equations, and all that are nested in them."""
     for eqn in eqns:

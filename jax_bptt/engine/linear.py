@@ -38,19 +38,19 @@ def _apply(*operands: Any, apply: Map, count: int, **_: Any) -> list[Any]:
     return apply(list(operands[:count]), list(operands[count:]))
 
 
-def jvp_by(function: Callable[..., Any], arguments: Sequence[Any], moving: dict[int, Any]) -> Any:
-    """`jax.jvp` by some of the arguments: `moving` has their tangents by position."""
+def jvp_by(function: Callable[..., Any], arguments: Sequence[Any], active: dict[int, Any]) -> Any:
+    """`jax.jvp` by some of the arguments: `active` has their tangents by position."""
 
-    def moved(*values: Any) -> Any:
-        new = dict(zip(moving, values))
+    def of_active(*values: Any) -> Any:
+        new = dict(zip(active, values))
         return function(*(new.get(i, x) for i, x in enumerate(arguments)))
 
-    return jax.jvp(moved, [arguments[i] for i in moving], list(moving.values()))
+    return jax.jvp(of_active, [arguments[i] for i in active], list(active.values()))
 
 
 def _jvp(operands: Any, tangents: Any, **params: Any) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    return jvp_by(functools.partial(_apply, **params), operands, moving)
+    active = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    return jvp_by(functools.partial(_apply, **params), operands, active)
 
 
 def _transpose(cotangents: Any, *operands: Any, transpose: Map, count: int, **_: Any) -> Any:

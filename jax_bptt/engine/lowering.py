@@ -45,9 +45,9 @@ class Lowerings:
     def __call__(self, *operands: Any) -> list[Array]:
         return _either.bind(*operands, lowerings=self, needed=(True,) * len(self.types))
 
-    def jvp(self, operands: Sequence[Any], moving: dict[int, Any]) -> Any:
+    def jvp(self, operands: Sequence[Any], active: dict[int, Any]) -> Any:
         """As `jvp_by`."""
-        return jvp_by(self.portable, operands, moving)
+        return jvp_by(self.portable, operands, active)
 
     def mapped(self, operands: Sequence[Any], batched: Flags) -> list[Array]:
         """The results for each entry on the first axis of the `batched` operands."""
@@ -109,8 +109,8 @@ def _split(trace: Any, *tracers: Any, **params: Any) -> Any:
 
 
 def _jvp(operands: Any, tangents: Any, lowerings: Lowerings, needed: Flags) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    return lowerings.jvp(operands, moving)
+    active = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    return lowerings.jvp(operands, active)
 
 
 def _batch(mapped: Any, operands: Any, axes: Any, lowerings: Lowerings, needed: Flags) -> Any:

@@ -164,12 +164,12 @@ def steps_to_sum(steps: int, widest_bytes: int, weight_bytes: int) -> int:
     Past `cheap_bytes`, XLA's products take fresh pages in every block.
     """
     balanced = 0.6 * math.sqrt(steps * widest_bytes * weight_bytes)
-    room = max(_SUMMED_BYTES, min(balanced, max(_CPU.cheap_bytes, weight_bytes)))
-    fitting = room / (widest_bytes + 1)
+    budget = max(_SUMMED_BYTES, min(balanced, max(_CPU.cheap_bytes, weight_bytes)))
+    fitting = budget / (widest_bytes + 1)
     return steps if steps <= 1.5 * fitting else even_block(steps, max(fitting, 1))
 
 
-def stretch(options: Options, state_bytes: int, outer_bytes: int, for_gradient: bool) -> int:
+def segment(options: Options, state_bytes: int, outer_bytes: int, for_gradient: bool) -> int:
     """The steps in one call of the kernel.
 
     Args:

@@ -46,18 +46,18 @@ class Recurrence:
         """F itself, from `arguments` to `results`."""
         return self.graph.run(dict(zip(self.arguments, arguments, strict=True)), self.results)
 
-    def moved_by(self, sources: Iterable[Var]) -> set[Var]:
+    def depending_on(self, sources: Iterable[Var]) -> set[Var]:
         """All that has a derivative by the sources, over any number of steps."""
         return _spread(sources, self._edges())
 
-    def between(self, by: Iterable[Var], seeded: Iterable[int]) -> tuple[set[Var], list[int]]:
+    def between(self, wrt: Iterable[Var], seeded: Iterable[int]) -> tuple[set[Var], list[int]]:
         """What takes part in an adjoint, and the leaves of the state among it.
 
-        That is what lies between `by` and a result that has a seed. The rest would add
+        That is what lies between `wrt` and a result that has a seed. The rest would add
         0 times NaN.
         """
         backward = [(to, origin) for origin, to in self._edges()]
-        active = self.moved_by(by) & _spread((self.results[i] for i in seeded), backward)
+        active = self.depending_on(wrt) & _spread((self.results[i] for i in seeded), backward)
         pairs = enumerate(zip(self.state, self.next_state))
         return active, [i for i, pair in pairs if not active.isdisjoint(pair)]
 

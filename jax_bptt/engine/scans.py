@@ -33,18 +33,18 @@ class _Scans(Solver):
     def run(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
         return self._forward(w, x0, u, False)[0]
 
-    def passes(self, by: Sequence[Var]) -> Passes:
+    def passes(self, wrt: Sequence[Var]) -> Passes:
         def gradient(
             w: Arrays, x0: Arrays, u: Arrays, saved: Any, seeds: dict[int, Array]
         ) -> Arrays:
-            seeds = {i: self._moved(s) if i >= len(x0) else s for i, s in seeds.items()}
-            return backward(self._planned, w, u, saved, by, seeds)
+            seeds = {i: self._swap_time(s) if i >= len(x0) else s for i, s in seeds.items()}
+            return backward(self._planned, w, u, saved, wrt, seeds)
 
         return Passes(lambda w, x0, u: self._forward(w, x0, u, True), gradient)
 
     def _forward(self, w: Arrays, x0: Arrays, u: Arrays, saving: bool) -> tuple[Arrays, Any]:
         x, y, saved = self._planned.forward(w, x0, u, saving)
-        return [*x, *map(self._moved, y)], saved
+        return [*x, *map(self._swap_time, y)], saved
 
-    def _moved(self, series: Array) -> Array:
+    def _swap_time(self, series: Array) -> Array:
         return jnp.swapaxes(series, 0, self._axis) if self._axis else series

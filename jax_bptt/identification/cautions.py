@@ -119,7 +119,7 @@ def _idle_inputs(data: Dataset, model: Trial) -> Iterator[str]:
     if len(data.inputs) == 1:
         return
     part = max(data.parts, key=lambda part: len(part.u))
-    errors = np.array([rms(column) for column in model.misses.T])
+    errors = np.array([rms(column) for column in model.residuals.T])
     for name, alone in zip(data.labels[0], np.eye(len(data.inputs))):
         if np.ptp(part.u @ alone):
             states = model.base.states([part._replace(u=part.u * alone)])[0]

@@ -57,7 +57,7 @@ def read(recording: Any) -> Clock:
     if (are_labels and tick == 1) or (moves & ~odd).sum() < 5:
         return Clock(strides)
     even = np.trim_zeros(steps[~odd & ~np.isnan(steps)])[1:]  # From the first tick to the last.
-    # Each end of a stretch is off by as much as its steps differ. Whole seconds may be rounded.
+    # Each end of a segment is off by as much as its steps differ. Whole seconds may be rounded.
     error = np.ptp(even) * (1 + odd.sum()) + (tick in (1, 60)) * (1 + min(odd.sum(), 5))
     period = tick * even.mean() * (dates.DAY if dates.is_serial(times) else 1)
     return Clock(strides, float(period), error / even.sum(), dates.may_be_days(times))

@@ -8,7 +8,7 @@ import scipy
 
 from jax_bptt.identification import recordings
 from jax_bptt.identification.excitation import FEW_MOVES, Excitation
-from jax_bptt.identification.recordings import Recording, Scaling, Stretch
+from jax_bptt.identification.recordings import Recording, Scaling, Segment
 
 LEAST_SAMPLES, MOST_SAMPLES = 40, 2**17
 MOST_INPUTS, MOST_OUTPUTS = 32, 8
@@ -26,7 +26,7 @@ class Dataset:
         spikes: the recording, the row and the output of each sample that is left out.
         ranges: a pair, with each column's least and greatest value.
         scalings: a pair.
-        parts: the scaled stretches to fit.
+        parts: the scaled segments to fit.
         inputs: what each input did in them.
     """
 
@@ -39,19 +39,19 @@ class Dataset:
             for names, side, x in zip(self.names, ("Input", "Output"), self.recordings[0])
         ]
         _require_few_columns(*map(len, self.labels))
-        self.spikes, whole = list[tuple[int, ...]](), list[Stretch]()
+        self.spikes, whole = list[tuple[int, ...]](), list[Segment]()
         for number, recording in enumerate(self.recordings):
             spikes = _spikes(recording)
             self.spikes += [(number, *place) for place in np.argwhere(spikes).tolist()]
             cleared = recording._replace(y=np.where(spikes, np.nan, recording.y))
-            whole += recordings.stretches(cleared)
+            whole += recordings.segments(cleared)
         parts = recordings.sampled(whole, MOST_SAMPLES)
         _require_enough(parts, self.labels[1])
         sides = recordings.joined(whole)
         self.ranges = [np.stack([np.nanmin(x, 0), np.nanmax(x, 0)]) for x in sides]
         self.scalings = Scaling.of(sides[0]), Scaling.of(sides[1])
         scaled = [(self.scalings[0].to_unit(u), self.scalings[1].to_unit(y)) for u, y, _ in parts]
-        self.parts = [Stretch(u, y, recordings.starts_steady(u, y)) for u, y in scaled]
+        self.parts = [Segment(u, y, recordings.starts_steady(u, y)) for u, y in scaled]
         self.inputs = [Excitation.of(columns) for columns in zip(*(u.T for u, _ in scaled))]
 
     @property
@@ -104,7 +104,7 @@ def _require_few_columns(inputs: int, outputs: int) -> None:
         )
 
 
-def _require_enough(parts: Sequence[Stretch], outputs: Sequence[str]) -> None:
+def _require_enough(parts: Sequence[Segment], outputs: Sequence[str]) -> None:
     lengths = [len(part.u) for part in parts]
     if 2 * sum(n for n in lengths if n < 8) > sum(lengths) >= LEAST_SAMPLES:
         raise ValueError("Gaps in the inputs leave most samples in stretches shorter than 8.")

@@ -35,7 +35,7 @@ class Prior(NamedTuple):
 def simulate(params: Params, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The states and the outputs, which stay finite.
 
-    Stretches lie end to end. The last input is -1, or which of the cell's `starts` to start from.
+    Segments lie end to end. The last input is -1, or which of the cell's `starts` to start from.
     """
     with in_float64(), full_precision():
         states, outputs = _simulate(params, inputs)
@@ -43,11 +43,11 @@ def simulate(params: Params, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def normal_equations(
-    params: Params, inputs: np.ndarray, states: np.ndarray, misses: np.ndarray
+    params: Params, inputs: np.ndarray, states: np.ndarray, residuals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """J^T J and J^T r, where r are the `misses` that are not NaN, and J = dr/dw."""
+    """J^T J and J^T r, where r are the `residuals` that are not NaN, and J = dr/dw."""
     block = _CHUNK * _CHUNKS
-    series = np.roll(states, 1, 0), inputs, np.nan_to_num(misses), ~np.isnan(misses)
+    series = np.roll(states, 1, 0), inputs, np.nan_to_num(residuals), ~np.isnan(residuals)
     padded = (np.pad(x, [(0, -len(x) % block), (0, 0)]) for x in series)
     blocks = [x.reshape(-1, _CHUNKS, _CHUNK, x.shape[1]) for x in padded]
     with in_float64(), full_precision():
@@ -80,11 +80,11 @@ def descend(
         return np.nansum((outputs - targets) ** 2) / count + decay @ w**2, states, outputs - targets
 
     w, slow = np.concatenate([np.ravel(x) for x in leaves]), 0
-    loss, states, misses = evaluate(w)
+    loss, states, residuals = evaluate(w)
     for _ in range(_STEPS):
         if stop.is_set() or slow == _PATIENCE:
             break
-        JtJ, Jtr = normal_equations(at(w), inputs, states, misses)
+        JtJ, Jtr = normal_equations(at(w), inputs, states, residuals)
         if not np.isfinite(JtJ).all():
             break
         curvature, gradient = (JtJ / count)[np.ix_(free, free)], (Jtr / count + decay * w)[free]
@@ -94,7 +94,7 @@ def descend(
             velocity = solve(gradient)
             # The valleys are curved, so the step bends with them (geodesic acceleration).
             near, far = (evaluate(w + share * velocity)[2] for share in (0.1, -0.1))
-            bend = np.nan_to_num(near + far - 2 * misses) / 0.01
+            bend = np.nan_to_num(near + far - 2 * residuals) / 0.01
             with in_float64(), full_precision():
                 pulled = np.asarray(_pulled_back(at(w), inputs, bend))
             acceleration = solve(pulled[free] / count)
@@ -106,7 +106,7 @@ def descend(
         else:
             break
         slow = slow + 1 if loss - found[0] <= _TOLERANCE * loss else 0
-        w, (loss, states, misses), strength = new, found, strength / 4
+        w, (loss, states, residuals), strength = new, found, strength / 4
     return at(w), min(strength, 1e-2)
 
 
@@ -168,11 +168,11 @@ def _normal_equations(params: Params, blocks: Any) -> tuple[Array, Array]:
         return last[0] + small_product(last[1], first), first
 
     def add_block(carry: Any, block: Any) -> tuple[Any, None]:
-        (first, JtJ, Jtr), (before, inputs, misses, counts) = carry, block
+        (first, JtJ, Jtr), (before, inputs, residuals, counts) = carry, block
         by_w, by_first = jax.vmap(chunk)(before, inputs)
         first, firsts = lax.scan(join, first, (by_w[:, rows:], by_first[:, rows:]))
         J = by_w[:, :rows] + small_product(by_first[:, :rows], firsts)
         J = jnp.where(counts.reshape(-1, 1), J.reshape(-1, P), 0)
-        return (first, JtJ + J.T @ J, Jtr + misses.ravel() @ J), None
+        return (first, JtJ + J.T @ J, Jtr + residuals.ravel() @ J), None
 
     return lax.scan(add_block, (jnp.zeros((n, P)), jnp.zeros((P, P)), jnp.zeros(P)), blocks)[0][1:]

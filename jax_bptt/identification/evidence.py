@@ -9,13 +9,13 @@ EXACT = 1e-5
 """An error below this share of the output's deviation is rounding."""
 
 
-def rms(misses: np.ndarray) -> float:
-    known = misses[~np.isnan(misses)]
+def rms(residuals: np.ndarray) -> float:
+    known = residuals[~np.isnan(residuals)]
     return float(np.sqrt(np.mean(known**2))) if known.size else np.inf
 
 
 def shows_gain(old: np.ndarray, new: np.ndarray, price: float, share: float = 0.99) -> bool:
-    """Whether the `new` misses, (time,) or (time, outputs), are clearly below the `old` ones.
+    """Whether the `new` residuals, (time,) or (time, outputs), are clearly below the `old` ones.
 
     Their error must be below `share` of the old one, and their sum of squares lower by `price`
     variances of the noise. Errors of real machines are seldom white: a slow drift makes any slow
@@ -36,19 +36,19 @@ def lagged_products(x: np.ndarray) -> np.ndarray:
     return scipy.signal.fftconvolve(x, x[::-1])[len(x) - 1 :]
 
 
-def has_structure(misses: np.ndarray, signals: np.ndarray) -> bool:
-    """Whether any output's misses follow from earlier ones, or from `signals` in a nonlinear way.
+def has_structure(residuals: np.ndarray, signals: np.ndarray) -> bool:
+    """Whether any output's residuals follow from earlier ones, or from `signals` in a nonlinear way.
 
     If not, they are noise, and no model will do better.
     """
-    rows = np.arange(len(misses))[:: -(-len(misses) // 20_000)]
+    rows = np.arange(len(residuals))[:: -(-len(residuals) // 20_000)]
     random, count = np.random.default_rng(0), int(np.clip(len(rows) // 20, 4, 40))
     weights = random.normal(size=(signals.shape[1], count)) / np.sqrt(signals.shape[1])
     features = np.tanh(signals[rows] @ weights + random.uniform(-1.5, 1.5, count))
-    for miss in misses.T:
-        earlier = [np.roll(np.nan_to_num(miss), lag)[rows] for lag in range(1, 5)]
-        known = ~np.isnan(miss[rows])
-        x, y = np.column_stack([features, *earlier])[known], miss[rows][known]
+    for residual in residuals.T:
+        earlier = [np.roll(np.nan_to_num(residual), lag)[rows] for lag in range(1, 5)]
+        known = ~np.isnan(residual[rows])
+        x, y = np.column_stack([features, *earlier])[known], residual[rows][known]
         if rms(y) > EXACT and len(y):
             left = np.mean((y - x @ np.linalg.lstsq(x, y)[0]) ** 2) / np.mean(y**2)
             by_luck = (x.shape[1] + 3 * np.sqrt(2 * x.shape[1])) / len(y)

@@ -30,7 +30,7 @@ class Excitation(NamedTuple):
 
     @staticmethod
     def of(columns: Sequence[np.ndarray]) -> "Excitation":
-        """From the input's samples in each stretch."""
+        """From the input's samples in each segment."""
         longest, span = max(columns, key=len), np.ptp(np.concatenate(columns))
         if not span:
             return Excitation(0, 0, 0, 0)

@@ -51,7 +51,7 @@ def identify(
         search = Search(data.parts, linear, data.moves, seed, bar)
         try:
             signals = judging.signals(data.parts, linear.trial.base)
-            if data.could_show_nonlinearity and has_structure(linear.trial.misses, signals):
+            if data.could_show_nonlinearity and has_structure(linear.trial.residuals, signals):
                 bar.set_description("nonlinear models")
                 notes += [] if search.run(quick) else [cautions.TOO_LARGE]
                 search.finish()
@@ -66,7 +66,7 @@ def identify(
 
 
 def _chosen(data: Dataset, linear: LinearChoice, search: Search) -> tuple[Trial, np.ndarray]:
-    """The model and its held-out misses. A nonlinear one must beat the linear one clearly."""
+    """The model and its held-out residuals. A nonlinear one must beat the linear one clearly."""
     if found := search.best():
         model, held_out = found
         # The fewer the moves, the more a network can learn by heart.
@@ -79,14 +79,14 @@ def _chosen(data: Dataset, linear: LinearChoice, search: Search) -> tuple[Trial,
 def _plant(
     data: Dataset, linear: LinearChoice, model: Trial, held_out: np.ndarray, notes: list[str]
 ) -> Plant:
-    taps, scores = model.base.taps, _scores(data, held_out, model.misses)
+    taps, scores = model.base.taps, _scores(data, held_out, model.residuals)
     plant = Plant(
         model.members,
         taps,
         *data.scalings,
         input_range=data.ranges[0],
         held_out=scores,
-        linear_held_out=_scores(data, linear.held_out, linear.trial.misses),
+        linear_held_out=_scores(data, linear.held_out, linear.trial.residuals),
         replays=scores,
         cautions=(*cautions.about(data, model, scores.fit), *notes),
         input_names=data.names[0],

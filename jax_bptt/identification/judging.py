@@ -10,7 +10,7 @@ import numpy as np
 from jax_bptt.identification.evidence import rms
 from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.members import WARMUP, Members, Simulator, default_warmup
-from jax_bptt.identification.recordings import Stretch, Taps, joined
+from jax_bptt.identification.recordings import Segment, Taps, joined
 from jax_bptt.layers.contexts import Params
 
 FOLDS = 4
@@ -24,14 +24,14 @@ class Trial(NamedTuple):
     Attributes:
         members: the model.
         base: the linear model that it is, or that it started from. They share their taps.
-        misses: (samples, outputs), simulated less measured; NaN in each stretch's warm-up.
+        residuals: (samples, outputs), simulated less measured; NaN in each segment's warm-up.
         fold: the one that it was not fitted to, if any.
         risk: 1, `DOUBTFUL`, or infinite if it runs away.
     """
 
     members: Members
     base: Linear
-    misses: np.ndarray
+    residuals: np.ndarray
     fold: int | None = None
     risk: float = 1.0
 
@@ -41,7 +41,7 @@ def warmup_of(samples: int, taps: Taps) -> int:
     return default_warmup(taps) if samples >= 2 * default_warmup(taps) else samples // 4
 
 
-def folds_of(parts: Sequence[Stretch], guide: Linear, moves: int) -> np.ndarray:
+def folds_of(parts: Sequence[Segment], guide: Linear, moves: int) -> np.ndarray:
     """Each sample's fold, or -1 if it is never held out.
 
     The folds are long blocks, so that a model must simulate through them. With few moves there are
@@ -57,14 +57,14 @@ def folds_of(parts: Sequence[Stretch], guide: Linear, moves: int) -> np.ndarray:
     return np.where(scored, (0.999999 * blocks * shares / shares[-1]).astype(int) % FOLDS, -1)
 
 
-def without(parts: Sequence[Stretch], hidden: np.ndarray) -> list[Stretch]:
-    """The stretches, with the outputs of the `hidden` samples missing."""
+def without(parts: Sequence[Segment], hidden: np.ndarray) -> list[Segment]:
+    """The segments, with the outputs of the `hidden` samples missing."""
     flags = np.split(hidden, np.cumsum([len(part.u) for part in parts]))
     return [p._replace(y=np.where(own[:, None], np.nan, p.y)) for p, own in zip(parts, flags)]
 
 
-def replay(parts: Sequence[Stretch], members: Members, taps: Taps) -> np.ndarray:
-    """The misses when each stretch is simulated from its own warm-up; huge if it diverges."""
+def replay(parts: Sequence[Segment], members: Members, taps: Taps) -> np.ndarray:
+    """The residuals when each segment is simulated from its own warm-up; huge if it diverges."""
     simulator, found = Simulator(members, taps), []
     for u, y, _ in parts:
         warmup = warmup_of(len(u), taps)
@@ -74,39 +74,39 @@ def replay(parts: Sequence[Stretch], members: Members, taps: Taps) -> np.ndarray
 
 
 def out_of_fold(trials: Sequence[Trial], folds: np.ndarray) -> np.ndarray:
-    """At each sample, the miss of the median of the models that were not fitted to it."""
-    found = np.full_like(trials[0].misses, np.nan)
+    """At each sample, the residual of the median of the models that were not fitted to it."""
+    found = np.full_like(trials[0].residuals, np.nan)
     for fold in {trial.fold for trial in trials}:
         rows = folds == fold
-        found[rows] = np.median([t.misses[rows] for t in trials if t.fold == fold], 0)
+        found[rows] = np.median([t.residuals[rows] for t in trials if t.fold == fold], 0)
     return found
 
 
-def as_member(params: Params, states: np.ndarray, misses: Any, integrates: bool) -> Members:
-    """An ensemble of one, from its states and each output's misses in training."""
+def as_member(params: Params, states: np.ndarray, residuals: Any, integrates: bool) -> Members:
+    """An ensemble of one, from its states and each output's residuals in training."""
     speeds = np.sqrt(np.mean(np.diff(np.nan_to_num(states).clip(-1e3, 1e3), axis=0) ** 2, 0))
-    noise = np.array([_within_warmups(column) for column in misses])
+    noise = np.array([_within_warmups(column) for column in residuals])
     cell, dense = ({k: np.asarray(x, float)[None] for k, x in own.items()} for own in params)
     pull = np.array([1e-2 if integrates else 2e-4])
     return Members((cell, dense), speeds.clip(1e-6, 1e3)[None], noise[None], pull, np.ones(1))
 
 
-def linear_member(linear: Linear, parts: Sequence[Stretch], misses: Any) -> Members:
+def linear_member(linear: Linear, parts: Sequence[Segment], residuals: Any) -> Members:
     states = np.concatenate(linear.states(parts))
     A, B, c, C, d, _ = linear.scaled(states)
     cell = {"A": A, "B": B, "c": c, "W": A[:0], "U": B[:0], "b": c[:0], "V": A[:, :0]}
     states = (states - states.mean(0)) / states.std(0).clip(1e-3)
-    return as_member((cell, {"W": C, "b": d}), states, misses, linear.slowest == math.inf)
+    return as_member((cell, {"W": C, "b": d}), states, residuals, linear.slowest == math.inf)
 
 
-def signals(parts: Sequence[Stretch], model: Linear) -> np.ndarray:
+def signals(parts: Sequence[Segment], model: Linear) -> np.ndarray:
     """What a nonlinearity could depend on: the model's inputs, and its states at unit size."""
     states = np.concatenate(model.states(parts))
     inputs = np.concatenate([model.taps.of(part.u) for part in parts])
     return np.hstack([inputs, (states - states.mean(0)) / (states.std(0) + 1e-9)])
 
 
-def settles(members: Members, guide: Linear, parts: Sequence[Stretch]) -> bool:
+def settles(members: Members, guide: Linear, parts: Sequence[Segment]) -> bool:
     """Whether it comes to rest at levels all over the inputs' range, after small and large steps.
 
     It must end where `rest` puts it, and near the recorded outputs or those of the linear `guide`.
@@ -118,7 +118,7 @@ def settles(members: Members, guide: Linear, parts: Sequence[Stretch]) -> bool:
     random = np.random.default_rng(0)
     shares = np.column_stack([shares, *(random.permutation(shares) for _ in u.T[1:])])
     levels = u.min(0) + shares * np.ptp(u, axis=0)
-    steady = np.array([guide.states([Stretch(x[None], y[:1])])[0][0] for x in levels])
+    steady = np.array([guide.states([Segment(x[None], y[:1])])[0][0] for x in levels])
     known = np.vstack([y, steady @ guide.C.T + guide.d])
     least, most = np.nanmin(known, 0), np.nanmax(known, 0)
     simulator = Simulator(members, guide.taps)
@@ -134,7 +134,7 @@ def settles(members: Members, guide: Linear, parts: Sequence[Stretch]) -> bool:
     return True
 
 
-def disagreement(model: Trial, parts: Sequence[Stretch]) -> np.ndarray:
+def disagreement(model: Trial, parts: Sequence[Segment]) -> np.ndarray:
     """For each output, the members' standard deviation on an input that none was fitted to.
 
     That input is the recorded one in pieces, shuffled and turned upside down within its range.
@@ -154,9 +154,9 @@ def shuffled(x: np.ndarray, size: int, length: int) -> np.ndarray:
     return x[(firsts[:, None] + np.arange(size)).ravel()[:length]]
 
 
-def _within_warmups(misses: np.ndarray) -> float:
+def _within_warmups(residuals: np.ndarray) -> float:
     """An error that hardly changes during a warm-up is no noise to it: the state takes it up."""
-    known = misses[~np.isnan(misses)].clip(-1e4, 1e4)
-    windows = np.array_split(known, max(len(misses) // WARMUP, 1))
+    known = residuals[~np.isnan(residuals)].clip(-1e4, 1e4)
+    windows = np.array_split(known, max(len(residuals) // WARMUP, 1))
     centred = [window - window.mean() for window in windows if len(window) > 3]
     return float(np.clip(rms(np.concatenate(centred) if centred else known), 1e-4, 1e4))

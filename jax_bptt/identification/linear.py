@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from jax_bptt.identification.recordings import Stretch, Taps
+from jax_bptt.identification.recordings import Segment, Taps
 from jax_bptt.identification.transfer import Transfer
 
 NEAR_ONE = 1e-10
@@ -49,8 +49,8 @@ class Linear(NamedTuple):
         """(outputs, taps), of a model that does not integrate."""
         return self.C @ np.linalg.solve(np.eye(len(self.A)) - self.A, self.B)
 
-    def states(self, parts: Sequence[Stretch]) -> list[np.ndarray]:
-        """Those of each stretch, from rest."""
+    def states(self, parts: Sequence[Segment]) -> list[np.ndarray]:
+        """Those of each segment, from rest."""
         found = []
         for part in parts:
             states = self.taps.of(part.u) @ self.B.T + self.c
@@ -79,7 +79,7 @@ class Linear(NamedTuple):
         T = np.vstack([_whitening(states @ group.T) @ group for group in groups])
         return self.changed(T, np.linalg.inv(T), states.mean(0))
 
-    def reduced(self, part: Stretch, tolerances: np.ndarray) -> "Linear":
+    def reduced(self, part: Segment, tolerances: np.ndarray) -> "Linear":
         """With the fewest states that keep each output this near, by balanced truncation.
 
         Outputs of one machine share their poles, so most of their own states say the same.
@@ -100,8 +100,8 @@ class Linear(NamedTuple):
             scales = values[:size] ** -0.5
             to, back = (roots[1] @ left[:, :size] * scales).T, roots[0] @ right[:size].T * scales
             small = self.changed(to, back, origin)
-            misses = small.states([part])[0] @ small.C.T + small.d - whole
-            if (np.sqrt(np.mean(misses**2, 0)) <= tolerances).all():
+            residuals = small.states([part])[0] @ small.C.T + small.d - whole
+            if (np.sqrt(np.mean(residuals**2, 0)) <= tolerances).all():
                 return small
         return self
 

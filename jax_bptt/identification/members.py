@@ -110,9 +110,9 @@ class Simulator:
             return np.array([_at_rest(m, _without_integrators(m), v) for m in self._each])
 
     def from_start(self, u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs and last states of an unbroken stretch, whose first outputs are `y`.
+        """The outputs and last states of an unbroken segment, whose first outputs are `y`.
 
-        Those of them that depend on inputs from before the stretch are not used.
+        Those of them that depend on inputs from before the segment are not used.
         """
         y = np.where(np.arange(len(y))[:, None] < self.taps.longest, np.nan, y)
         states, v = self.at_rest(u[0]), self.taps.of(u)
@@ -210,9 +210,9 @@ def _fitting(member: Members, rest: Array, v: Array, y: Array) -> Array:
     def search(start: tuple[Array, Array]) -> tuple[Array, Array]:
         def residuals(x: Array) -> Array:
             outputs = _outputs(member.params, x, v)[0]
-            misses = jnp.where(jnp.isnan(y), 0, (outputs - y) / member.noise[None])
+            differences = jnp.where(jnp.isnan(y), 0, (outputs - y) / member.noise[None])
             motion = start[1] * member.calm * _motion(member, x, v[0])
-            return jnp.concatenate([misses.ravel(), 100 * member.pull * x, motion])
+            return jnp.concatenate([differences.ravel(), 100 * member.pull * x, motion])
 
         return least_squares(residuals, start[0], 50)
 

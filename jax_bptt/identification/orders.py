@@ -40,11 +40,11 @@ class Orders:
                     or self._integrator_is_in_reach()
                 ):
                     self._fit_order(order, integrates)
-            idle = order - self.ladder(STRICT)[-1].form.order
+            idle = order - self.nested_fits(STRICT)[-1].form.order
             if self._noise <= EXACT or idle > self._is_thorough:
                 break
 
-    def ladder(self, price: float) -> list[Transfer]:
+    def nested_fits(self, price: float) -> list[Transfer]:
         """Ever larger fits, each clearly better than the last at this `price` for a parameter."""
         fits = [fit for fit in self.fits if self._is_sensible(fit)]
         first, *others = sorted(fits or self.fits, key=lambda fit: (_size(fit.form), fit.error))
@@ -57,7 +57,7 @@ class Orders:
             shares += [0.9] * (old.rests > new.rests)
             # A mode that outlasts the recording may be a drift, and sets the gain by itself.
             shares += [0.5] * (self._outlasting(new) > self._outlasting(old))
-            if shows_gain(found[-1].misses, fit.misses, price * added, min(shares)):
+            if shows_gain(found[-1].residuals, fit.residuals, price * added, min(shares)):
                 found.append(fit)
         return found
 
@@ -125,7 +125,9 @@ class Orders:
         for i in np.flatnonzero(form.delays > 1):
             delays = np.where(np.arange(len(form.delays)) == i, 1, kept.form.delays)
             shorter = signals.score(form._replace(delays=delays), noise)
-            kept = kept if shows_gain(shorter.misses, kept.misses, 3 * STRICT, 0.97) else shorter
+            kept = (
+                kept if shows_gain(shorter.residuals, kept.residuals, 3 * STRICT, 0.97) else shorter
+            )
         return fit if kept is fit else signals.fit(kept.form, noise)
 
     def _starts(self, order: int, integrates: bool) -> Iterator[Form]:
@@ -154,7 +156,7 @@ class Orders:
 
     def _integrator_is_in_reach(self) -> bool:
         errors = [fit.error for fit in self.fits if fit.form.integrates and self._is_sensible(fit)]
-        return min(errors, default=np.inf) < 2 * self.ladder(STRICT)[-1].error
+        return min(errors, default=np.inf) < 2 * self.nested_fits(STRICT)[-1].error
 
     def _outlasting(self, form: Form) -> float:
         """How many modes do not die away within the recording. An integrator is the simplest."""

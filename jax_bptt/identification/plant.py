@@ -42,11 +42,11 @@ class Scores(NamedTuple):
         Without any rows that have both, or without any variation, a score is NaN.
         """
         measured = np.ma.masked_invalid(measured)
-        misses = np.ma.masked_where(np.isnan(simulated), simulated - measured)[warmup:]
-        if not misses.count():
+        residuals = np.ma.masked_where(np.isnan(simulated), simulated - measured)[warmup:]
+        if not residuals.count():
             return Scores(*np.full((2, measured.shape[1]), np.nan))
         # A masked array's power would hide an overflow, and a product does not.
-        rmse, deviation = np.ma.sqrt((misses * misses).mean(0)), measured.std(0)
+        rmse, deviation = np.ma.sqrt((residuals * residuals).mean(0)), measured.std(0)
         return Scores(*(np.ma.filled(x, np.nan) for x in (rmse, 100 * (1 - rmse / deviation))))
 
 

@@ -1,4 +1,4 @@
-"""Fitting one nonlinear candidate to the stretches, by simulation error."""
+"""Fitting one nonlinear candidate to the segments, by simulation error."""
 
 import math
 import threading
@@ -13,11 +13,11 @@ from jax_bptt.identification.evidence import rms
 from jax_bptt.identification.judging import DOUBTFUL, as_member, shuffled
 from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.members import Members
-from jax_bptt.identification.recordings import Stretch
+from jax_bptt.identification.recordings import Segment
 from jax_bptt.layers.contexts import Params
 
 MOST_STARTS = 128
-"""The longest stretches get an initial state of their own. Any others share one."""
+"""The longest segments get an initial state of their own. Any others share one."""
 _PROBE_STEPS = 2**14
 
 
@@ -49,13 +49,13 @@ class Candidate(NamedTuple):
 
 
 class Problem:
-    """Scaled stretches in one row.
+    """Scaled segments in one row.
 
     One that starts at rest gets a run-in: its first inputs and outputs, held for about as long as
     the machine takes to settle. So a free initial state cannot hide a model that would not rest.
     """
 
-    def __init__(self, parts: Sequence[Stretch], folds: np.ndarray, base: Linear) -> None:
+    def __init__(self, parts: Sequence[Segment], folds: np.ndarray, base: Linear) -> None:
         taps, slowest = base.taps, base.slowest
         self.parts, self.base, self._integrates = parts, base, slowest == math.inf
         rank = np.argsort(np.argsort([-len(part.u) for part in parts], kind="stable"))
@@ -67,7 +67,7 @@ class Problem:
             run_in = int(part.steady and not self._integrates) * int(
                 min(3 * slowest, len(part.u) / 4)
             )
-            # Outputs that depend on unknown inputs from before the stretch do not count.
+            # Outputs that depend on unknown inputs from before the segment do not count.
             known = part.steady | (np.arange(len(part.u)) >= taps.longest)
             level = np.ma.masked_invalid(part.y[:4]).mean(0).filled(np.nan)
             y = np.vstack([np.tile(level, (run_in, 1)), np.where(known[:, None], part.y, np.nan)])
@@ -95,7 +95,7 @@ class Problem:
         return Candidate((cell, {"W": linear.C, "b": linear.d}), speeds, integrators, fold)
 
     def adopted(self, other: Candidate) -> Candidate:
-        """A candidate that was fitted to other stretches."""
+        """A candidate that was fitted to other segments."""
         cell, dense = other.params
         starts = np.zeros((self._numbers.max() + 1, len(cell["A"])))
         return other._replace(params=({**cell, "starts": starts}, dense))
@@ -103,9 +103,9 @@ class Problem:
     def member(self, candidate: Candidate) -> Members:
         cell, dense = candidate.params
         states, outputs = simulate(candidate.params, self._inputs)
-        misses = (outputs - self._y)[self._folds != candidate.fold]
+        residuals = (outputs - self._y)[self._folds != candidate.fold]
         params = {name: x for name, x in cell.items() if name != "starts"}, dense
-        return as_member(params, states, misses.T, self._integrates)
+        return as_member(params, states, residuals.T, self._integrates)
 
     def refine(self, start: Candidate, decays: Sequence[float], stop: threading.Event) -> Candidate:
         """Some steps at each weight decay in turn; the best on its fold along the way."""
@@ -116,8 +116,8 @@ class Problem:
         for stage, decay in enumerate(decays):
             own = prior._replace(decay=decay * prior.decay)
             params, strength = descend(params, data, own, strength, stop)
-            misses = simulate(params, self._inputs)[1] - self._y
-            error, risk = rms(misses[held_out]), self._risk(params)
+            residuals = simulate(params, self._inputs)[1] - self._y
+            error, risk = rms(residuals[held_out]), self._risk(params)
             new = start._replace(params=params, decay=decay, error=error, risk=risk)
             best = new if new.cost <= best.cost else best
             # Under a strong decay the model stays linear, which is no reason to give up.

@@ -1,4 +1,4 @@
-"""Recordings as unbroken stretches, and their scaling."""
+"""Recordings as unbroken segments, and their scaling."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ HOLD = 10
 """The last input is held through a gap of up to so many samples."""
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Samples (time, columns) with no gap in the inputs, and whether they start steady."""
 
     u: np.ndarray
@@ -136,8 +136,8 @@ def paired(inputs: Any, outputs: Any) -> tuple[list[Recording], float | None]:
     return pairs, period
 
 
-def joined(parts: Sequence[Stretch]) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs and the outputs of stretches, end to end."""
+def joined(parts: Sequence[Segment]) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the outputs of segments, end to end."""
     return np.concatenate([part.u for part in parts]), np.concatenate([part.y for part in parts])
 
 
@@ -169,8 +169,8 @@ def on_grid(recording: Recording) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return u, measured, places
 
 
-def stretches(recording: Recording) -> list[Stretch]:
-    """The stretches that have a measured output, each up to its last one.
+def segments(recording: Recording) -> list[Segment]:
+    """The segments that have a measured output, each up to its last one.
 
     Where an input may have changed during a short gap, the bridge is a guess that a fit should not
     learn from. A few such gaps of some length split the recording. After any others the next
@@ -205,7 +205,7 @@ def starts_steady(u: np.ndarray, y: np.ndarray) -> bool:
     return True
 
 
-def sampled(parts: Sequence[Stretch], most: int) -> list[Stretch]:
+def sampled(parts: Sequence[Segment], most: int) -> list[Segment]:
     """About `most` samples, in pieces that are spread over the times when the inputs move."""
     total, size = sum(len(part.u) for part in parts), most // 4
     if total <= 1.25 * most:
@@ -239,10 +239,10 @@ def _guessed(u: np.ndarray, given: np.ndarray) -> list[slice]:
     return [r for r in gaps if is_rough or (abs(u[r.stop] - u[r.start]) > small).any()]
 
 
-def _measured(u: np.ndarray, y: np.ndarray) -> list[Stretch]:
-    """A stretch up to the last measured output, if there is any."""
+def _measured(u: np.ndarray, y: np.ndarray) -> list[Segment]:
+    """A segment up to the last measured output, if there is any."""
     stops = np.flatnonzero(~np.isnan(y).all(1))[-1:] + 1
-    return [Stretch(u[:stop], y[:stop]) for stop in stops]
+    return [Segment(u[:stop], y[:stop]) for stop in stops]
 
 
 def _runs(flags: Any) -> list[slice]:

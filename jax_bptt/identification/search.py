@@ -17,7 +17,7 @@ from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.linear_search import LinearChoice
 from jax_bptt.identification.members import Members
 from jax_bptt.identification.problem import MOST_STARTS, Candidate, Problem
-from jax_bptt.identification.recordings import Stretch, sampled
+from jax_bptt.identification.recordings import Segment, sampled
 
 _DECAYS = 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8  # Times the linear model's squared error.
 _SAMPLES = 2**14  # Sizes are compared on about so many, or on 40 time constants if that is more.
@@ -34,7 +34,7 @@ class Search:
     """`best` always gives the best so far, so that it can be interrupted."""
 
     def __init__(
-        self, parts: Sequence[Stretch], linear: LinearChoice, moves: int, seed: int, bar: tqdm
+        self, parts: Sequence[Segment], linear: LinearChoice, moves: int, seed: int, bar: tqdm
     ) -> None:
         self._linear, self._random, self._bar = linear, np.random.default_rng(seed), bar
         self._stop = threading.Event()
@@ -57,7 +57,7 @@ class Search:
         outputs, least = self._parts[0].y.shape[1], len(self._linear.bases[0].A)
         folds = range(FOLDS) if self._samples <= _SHORT else (1, 3)
         # A linear model that explains little, as of a rectifier, says nothing about the order.
-        least += 2 * (rms(self._linear.trial.misses) > 0.7)
+        least += 2 * (rms(self._linear.trial.residuals) > 0.7)
         size, hidden = least, 4 + 4 * outputs
         if quick:
             self._try(least + outputs, hidden, folds, self._linear.bases[:1])
@@ -95,26 +95,29 @@ class Search:
             self._each(self._continued, chosen, self._fits)
 
     def best(self) -> tuple[Trial, np.ndarray] | None:
-        """The ensemble, replayed on all the samples, and its members' misses on held-out ones."""
+        """The ensemble, replayed on all the samples, and its members' residuals on held-out ones."""
         if not self._fits:
             return None
         group = self._best_group()
         trials, base = [fit.trial for fit in group], group[0].trial.base
         if len(self._folds) < len(self._linear.folds):
             trials = [
-                t._replace(misses=judging.replay(self._whole, t.members, base.taps)) for t in trials
+                t._replace(residuals=judging.replay(self._whole, t.members, base.taps))
+                for t in trials
             ]
         kept = [fit.trial for fit in self._final or _members(group)]
         members = Members.joined([trial.members for trial in kept])
-        misses = judging.replay(self._whole, members, base.taps)
-        model = Trial(members, base, misses, risk=_risk(kept))
+        residuals = judging.replay(self._whole, members, base.taps)
+        model = Trial(members, base, residuals, risk=_risk(kept))
         return model, judging.out_of_fold(trials, self._linear.folds)
 
     def _refitted(self, fit: _Fit, _: Any) -> _Fit:
         """With its fold included, if then it replays better and is no more doubtful."""
         problem = Problem(self._parts, self._folds, fit.trial.base)
         new = self._judged(problem, problem.refit(fit.candidate, self._stop))
-        gains = rms(new.trial.misses) < rms(fit.trial.misses) and new.trial.risk <= fit.trial.risk
+        gains = (
+            rms(new.trial.residuals) < rms(fit.trial.residuals) and new.trial.risk <= fit.trial.risk
+        )
         return new if gains else fit
 
     def _continued(self, fit: _Fit, _: Any) -> _Fit:
@@ -137,7 +140,7 @@ class Search:
 
     def _depends_on_the_start(self) -> bool:
         """Whether the best do far worse on their folds than elsewhere. More starts may help."""
-        fitted = [rms(f.trial.misses[self._folds != f.trial.fold]) for f in self._best_group()]
+        fitted = [rms(f.trial.residuals[self._folds != f.trial.fold]) for f in self._best_group()]
         return rms(self._held_out()) > 1.3 * np.median(fitted)
 
     def _is_promising(self) -> bool:
@@ -176,7 +179,7 @@ class Search:
             linear = base.grown(size - direct, random)
             linear = linear.whitened(np.concatenate(linear.states(self._parts))).grown(size)
             linear.C[:direct, size - direct :] = np.eye(direct)
-            decays = [share * rms(self._linear.trial.misses) ** 2 for share in _DECAYS]
+            decays = [share * rms(self._linear.trial.residuals) ** 2 for share in _DECAYS]
             start = problem.start(linear, hidden, fold, random)
             return self._judged(problem, problem.refine(start, decays, self._stop))
 
@@ -192,9 +195,11 @@ class Search:
         member, risk = problem.member(candidate), candidate.risk
         if risk == 1 and not judging.settles(member, problem.base, self._parts):
             risk = DOUBTFUL
-        misses = judging.replay(self._parts, member, problem.base.taps)
-        trial = Trial(member, problem.base, misses, candidate.fold, risk)
-        return _Fit(candidate, trial, risk * max(rms(misses[self._folds == candidate.fold]), 1e-9))
+        residuals = judging.replay(self._parts, member, problem.base.taps)
+        trial = Trial(member, problem.base, residuals, candidate.fold, risk)
+        return _Fit(
+            candidate, trial, risk * max(rms(residuals[self._folds == candidate.fold]), 1e-9)
+        )
 
     def _cost(self, fits: Sequence[_Fit]) -> float:
         return _cost(_ensemble(fits, self._folds), self._folds) if fits else math.inf
@@ -246,7 +251,7 @@ def _ensemble(fits: Sequence[_Fit], folds: np.ndarray, most: int = 3) -> list[_F
 
 def _members(group: Sequence[_Fit]) -> list[_Fit]:
     """One whose fold held something that no other fold shows is no use as a member."""
-    costs = [rms(fit.trial.misses) * fit.trial.risk for fit in group]
+    costs = [rms(fit.trial.residuals) * fit.trial.risk for fit in group]
     return [fit for fit, cost in zip(group, costs) if cost <= 2 * min(costs)]
 
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from jax_bptt.identification.recordings import Stretch
+from jax_bptt.identification.recordings import Segment
 
-_NUDGE = 1e-5  # For finite differences.
+_EPSILON = 1e-5  # For finite differences.
 
 
 class Form(NamedTuple):
@@ -26,7 +26,7 @@ class Form(NamedTuple):
         delays: each input's, in samples. They are whole numbers except during a fit.
         integrates: whether an integrator follows the sections.
         has_zeros: if not, the output reads only the end of the chain.
-        rests: whether the stretches that start steady start at rest.
+        rests: whether the segments that start steady start at rest.
     """
 
     sections: tuple[np.ndarray, ...]
@@ -74,17 +74,17 @@ class Transfer(NamedTuple):
         form: its poles and delays.
         weights: (states read, inputs).
         offset: the constant that is added to the output, or to an integrator at each step.
-        misses: the error at each scored sample, or NaN.
+        residuals: the error at each scored sample, or NaN.
     """
 
     form: Form
     weights: np.ndarray
     offset: float
-    misses: np.ndarray
+    residuals: np.ndarray
 
     @property
     def error(self) -> float:
-        return math.sqrt(np.nanmean(self.misses**2))
+        return math.sqrt(np.nanmean(self.residuals**2))
 
 
 def section_of(*poles: complex) -> np.ndarray:
@@ -140,10 +140,10 @@ def _scored_times(u: np.ndarray, known: np.ndarray, most_rows: int) -> np.ndarra
 
 
 class Signals:
-    """The inputs and one output of some stretches, side by side, and the samples to score."""
+    """The inputs and one output of some segments, side by side, and the samples to score."""
 
-    def __init__(self, parts: Sequence[Stretch], most_rows: int = 2500) -> None:
-        # Of very many stretches, those far shorter than the longest would be mostly padding.
+    def __init__(self, parts: Sequence[Segment], most_rows: int = 2500) -> None:
+        # Of very many segments, those far shorter than the longest would be mostly padding.
         parts = sorted(parts, key=lambda part: -len(part.u))
         lengths = np.cumsum([len(part.u) for part in parts])
         padded = np.arange(1, len(parts) + 1) * lengths[0]
@@ -201,12 +201,14 @@ class Signals:
 
         def jacobian(point: np.ndarray) -> np.ndarray:
             """With the weights held, and then without what new weights would undo (Kaufman)."""
-            regression, found, residuals, design = solved(*point)
-            delays, nudges = found.form.delays, _NUDGE * np.eye(len(point))[:count]
-            nudged = (_Regression(self, at(point + nudge), noise, lead) for nudge in nudges)
-            columns = [(other.residuals(found) - residuals) / _NUDGE for other in nudged]
+            regression, found, all_residuals, design = solved(*point)
+            delays, shifts = found.form.delays, _EPSILON * np.eye(len(point))[:count]
+            perturbed = (_Regression(self, at(point + shift), noise, lead) for shift in shifts)
+            columns = [
+                (other.all_residuals(found) - all_residuals) / _EPSILON for other in perturbed
+            ]
             if most_delays is not None:
-                change = (regression.design(delays + _NUDGE) - design)[:-1] / _NUDGE
+                change = (regression.design(delays + _EPSILON) - design)[:-1] / _EPSILON
                 change = change.reshape(*found.weights.shape, -1)
                 columns += list(np.einsum("si,sir->ir", found.weights, change))
             J = np.array(columns).T
@@ -229,10 +231,10 @@ class Signals:
 
 
 class _Regression:
-    """The output on a chain's states, with each stretch's initial state eliminated.
+    """The output on a chain's states, with each segment's initial state eliminated.
 
     An initial state is rest plus a free response. A prior keeps that response small, so it cannot
-    stand in for the gain where the data cannot tell them apart, as after a single step. A stretch
+    stand in for the gain where the data cannot tell them apart, as after a single step. A segment
     that is not steady has unknown inputs on their way, so its first `lead` samples do not count.
     """
 
@@ -272,12 +274,12 @@ class _Regression:
         """The fit, its residuals with those of the prior, and the design."""
         design = self.design(delays)
         weights = self.weights(design, self._y)
-        residuals = weights @ design - self._y
-        misses = np.where(self._counts.ravel(), residuals[: self._counts.size], np.nan)
-        found = Transfer(self._form, weights[:-1].reshape(-1, len(delays)), weights[-1], misses)
-        return found, residuals, design
+        all_residuals = weights @ design - self._y
+        residuals = np.where(self._counts.ravel(), all_residuals[: self._counts.size], np.nan)
+        found = Transfer(self._form, weights[:-1].reshape(-1, len(delays)), weights[-1], residuals)
+        return found, all_residuals, design
 
-    def residuals(self, other: Transfer) -> np.ndarray:
+    def all_residuals(self, other: Transfer) -> np.ndarray:
         """With the weights and delays of another fit."""
         return np.append(other.weights, other.offset) @ self.design(other.form.delays) - self._y
 
@@ -302,7 +304,7 @@ class _Regression:
         return x
 
     def _eliminated(self, columns: np.ndarray) -> np.ndarray:
-        """(columns, stretches, times) less what initial states explain, and the prior's share."""
+        """(columns, segments, times) less what initial states explain, and the prior's share."""
         x = (columns if self._counts.all() else columns * self._counts).swapaxes(0, 1)
         if not self._priors.size:
             return x.swapaxes(0, 1).reshape(len(columns), -1)

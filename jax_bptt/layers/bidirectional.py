@@ -78,13 +78,11 @@ class Bidirectional(Layer):
             # An episode that starts at step k ends at step k - 1, where the backward copy starts.
             resets = jnp.roll(resets, 1, 1) & (k > 0)
         ahead, state_ahead = run(0, inputs, context)
-        back, state_back = run(
-            1, flipped, context._replace(resets=resets, perturbation=perturbation)
-        )
-        back, state_back = (
-            flip(back),
-            jax.tree.map(flip, state_back) if context.all_states else state_back,
-        )
+        backward = context._replace(resets=resets, perturbation=perturbation)
+        back, state_back = run(1, flipped, backward)
+        back = flip(back)
+        if context.all_states:
+            state_back = jax.tree.map(flip, state_back)
         if context.output_kind == "ends" and steps:
             # Every step gets the backward half that has seen the whole last episode.
             starts = (

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from jax_bptt.engine.flat import is_inexact
@@ -168,7 +169,8 @@ class Sequences(NamedTuple):
             return cast_floats(layer.init_state(params, jax.tree.map(len, types)), dtype)
 
         def start(params: Params, row: Any) -> _Carry:
-            (length, _, given, *_), state, last = row, initial(params), None
+            length, _, given, *_ = row
+            state, last = initial(params), None
             if given is not None:
                 state = jax.tree.map(_like, state, given)
             if at_end:
@@ -227,13 +229,11 @@ def pick(state: State, entry: Entry) -> State:
 
 def where(condition: Array | None, yes: Any, no: Any) -> Any:
     """`yes` where the condition holds, or everywhere if there is none."""
-    if condition is None:
-        return yes
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+    return yes if condition is None else optax.tree.where(condition, yes, no)
 
 
 def zero_unless(condition: Array | None, tree: Any) -> Any:
-    return where(condition, tree, jax.tree.map(jnp.zeros_like, tree))
+    return where(condition, tree, optax.tree.zeros_like(tree))
 
 
 def as_real(outputs: Any, dtype: Any) -> Any:

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 
+def checked_count(name: str, n: Any, least: int = 1) -> int:
+    """A whole number, as a Python int."""
+    if isinstance(n, bool) or not hasattr(n, "__index__") or n < least:
+        raise ValueError(f"{name} must be a whole number of {least} or more, but got {n!r}.")
+    return operator.index(n)
+
+
 def require_count(owner: object, name: str, least: int = 1) -> None:
-    """Check that a setting is a whole number, and store it as a Python int."""
-    value = getattr(owner, name)
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise ValueError(
-            f"{type(owner).__name__}: {name} must be a whole number of {least} or more, "
-            f"but got {value!r}."
-        )
-    object.__setattr__(owner, name, operator.index(value))
+    """Check such a setting, and store it as a Python int."""
+    label = f"{type(owner).__name__}: {name}"
+    object.__setattr__(owner, name, checked_count(label, getattr(owner, name), least))
 
 
 def require_options(layer: Any) -> None:

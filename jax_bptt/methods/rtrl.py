@@ -53,7 +53,7 @@ class RTRL(Method):
     ) -> tuple[Params, tuple[Any, Any]]:
         system = system_of(params, holds_state=False)
         start = system.each_row(lambda row: to_vector(system.start(params, row)))
-        require_room(params, start.shape[1])
+        require_memory(params, start.shape[1])
         # A first pass counts the steps, so that each can be weighted as it comes.
         state, *results = self.run(system_of(params), total=True)
         whole = whole_of(results)
@@ -62,7 +62,7 @@ class RTRL(Method):
         return as_gradient(total, params), (whole, state)
 
 
-def require_room(params: Params, state: int) -> None:
+def require_memory(params: Params, state: int) -> None:
     """Refuse to carry the sensitivities of so many state values, if they would not fit."""
     weights = jax.eval_shape(to_vector, params).size
     if state * weights > MAX_SENSITIVITIES:

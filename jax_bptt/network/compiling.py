@@ -27,7 +27,7 @@ from jax_bptt.network.snapshots import cached_by_snapshot
 _MOST_PROGRAMS = 32
 
 
-class Own(NamedTuple):
+class UserCode(NamedTuple):
     """A function or a layer that the user wrote, with what it computes now."""
 
     thing: Any
@@ -56,13 +56,15 @@ class Compiled:
         self._function = function
         self._cached = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(_jitted, function))
 
-    def __call__(self, settings: Any, meaning: tuple[Hashable | Own, ...], *arrays: Any) -> Any:
+    def __call__(
+        self, settings: Any, meaning: tuple[Hashable | UserCode, ...], *arrays: Any
+    ) -> Any:
         """`meaning` is all that the code depends on besides the arrays."""
-        if not (users := [part for part in meaning if isinstance(part, Own)]):
+        if not (users := [part for part in meaning if isinstance(part, UserCode)]):
             return self._cached(())(_Settings(settings, meaning), *arrays)
         if any(part.fingerprint.is_traced for part in users):
             return jax.jit(functools.partial(self._function, settings))(*arrays)
-        key = tuple(part.key if isinstance(part, Own) else part for part in meaning)
+        key = tuple(part.key if isinstance(part, UserCode) else part for part in meaning)
         return self._cached(tuple(part.key for part in users))(_Settings(settings, key), *arrays)
 
 
@@ -95,11 +97,11 @@ def is_built_in(thing: Any) -> bool:
     )
 
 
-def own(thing: Any, use: Callable[..., Any], *arguments: Any) -> Own:
+def own(thing: Any, use: Callable[..., Any], *arguments: Any) -> UserCode:
     """The thing, known by what `use(thing, *arguments)` computes for arguments of these types."""
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple((jnp.shape(x), jax.typeof(x).dtype) for x in leaves)
-    return Own(thing, _fingerprint(thing, use, structure, types))
+    return UserCode(thing, _fingerprint(thing, use, structure, types))
 
 
 @cached_by_snapshot
@@ -113,7 +115,7 @@ def meaning_of_model(model: Chain, params: Params, inputs: Any) -> tuple[Any, ..
     if is_all_built_in(model):
         return (model,)
 
-    def of(layer: Layer, weights: Params, kind: Any, size: Size) -> Hashable | Own:
+    def of(layer: Layer, weights: Params, kind: Any, size: Size) -> Hashable | UserCode:
         types = input_types(layer, size, working_dtype(params), kind, shape_of(inputs))
         return layer if is_built_in(layer) else own(layer, _all_uses, weights, types)
 

@@ -12,6 +12,7 @@ from jax_bptt.engine.precision import cast_floats, float_dtype, widened
 from jax_bptt.engine.scan import scan
 from jax_bptt.layers.contexts import Params, State, Step, as_real
 from jax_bptt.layers.protocol import takes_tokens
+from jax_bptt.layers.settings import checked_count
 from jax_bptt.network import shapes
 from jax_bptt.network.batch import Batch, is_concrete
 from jax_bptt.network.compiling import Compiled, meaning_of_model
@@ -69,14 +70,13 @@ def generate(
             f"The network takes {size} features and gives {outputs}, so its outputs cannot be fed "
             "back. With further inputs, use jb.Feedback, and give NaN for the steps to forecast."
         )
-    if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or steps < 0:
-        raise ValueError(f"steps must be a whole number of 0 or more, but got {steps!r}.")
+    steps = checked_count("steps", steps, least=0)
     if not given or (lengths is not None and is_concrete(lengths) and not np.all(batch.lengths)):
         raise ValueError("Each row of the prompt needs at least one step to go on from.")
     if is_concrete(temperature) and not temperature >= 0:
         raise ValueError(f"temperature must be zero or more, but got {temperature}.")
-    meaning = *meaning_of_model(model, params, batch.inputs), int(steps)
-    new = _generate((model, int(steps)), meaning, params, batch, state, key, temperature)
+    meaning = *meaning_of_model(model, params, batch.inputs), steps
+    new = _generate((model, steps), meaning, params, batch, state, key, temperature)
     if takes_tokens(kind) and is_concrete(new) and (np.asarray(new) < 0).any():
         raise FloatingPointError("The logits ran into NaN or infinity, so they choose no token.")
     return new
@@ -106,7 +106,8 @@ def _generate(
     key: Any,
     temperature: Any,
 ) -> Array:
-    (model, steps), wide, (rows, given, _) = settings, widened(params), batch.inputs.shape
+    (model, steps), wide = settings, widened(params)
+    rows, given, _ = batch.inputs.shape
     dtype, is_tokens = float_dtype(wide), takes_tokens(shapes.kind_of(model))
 
     # The prompt runs up to its last step, which is then the first input of the loop.

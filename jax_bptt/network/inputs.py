@@ -48,11 +48,10 @@ def checked_shapes(model: Chain, params: Params, inputs: Any, state: State) -> S
     expected = shapes.shapes_of(model, size)
     if not shapes.has_shapes(params, expected.params):
         if not isinstance(size, dict) and (own := shapes.possible_sizes(model, params)):
+            advice = ABOUT_TOKENS if takes_tokens(shapes.kind_of(model)) else ""
             raise ValueError(
                 f"These params are for inputs with {own[0]} features, but inputs has shape "
-                f"{inputs.shape}, which is (batch, time, features)."
-                + ABOUT_TOKENS
-                * takes_tokens(shapes.kind_of(model))
+                f"{inputs.shape}, which is (batch, time, features).{advice}"
             )
         shapes.input_size_of(model, params, size)  # It names the weight that does not fit.
     return None if state is None else _checked_state(expected.state, state, shape_of(inputs)[0])

@@ -79,25 +79,16 @@ class Objective:
 
     def meaning(self, params: Params, batch: Batch) -> tuple[Any, ...]:
         """What it computes now on such a batch: the loss, the penalty, then the rest."""
-        size, (*steps, outputs) = (
-            shapes.size_of(batch.inputs),
-            shapes.output_shape(self.model, batch.inputs),
-        )
+        *steps, outputs = shapes.output_shape(self.model, batch.inputs)
         output = jax.ShapeDtypeStruct((outputs,), working_dtype(params))
         dtype = jax.dtypes.canonicalize_dtype(batch.targets.dtype)
         target = jax.ShapeDtypeStruct(batch.targets.shape[len(steps) :], dtype)
         loss, penalty = scoring.meaning_of_loss(self.loss, output, target), None
         if self.penalty is not None:
-            penalty = own(
-                self.penalty, _of_one_row, params, shapes.shapes_of(self.model, size).state
-            )
-        return (
-            loss,
-            penalty,
-            *meaning_of_model(self.model, params, batch.inputs),
-            self.method,
-            self.mesh,
-        )
+            state = shapes.shapes_of(self.model, shapes.size_of(batch.inputs)).state
+            penalty = own(self.penalty, _of_one_row, params, state)
+        layers = meaning_of_model(self.model, params, batch.inputs)
+        return loss, penalty, *layers, self.method, self.mesh
 
     def evaluate(
         self,

@@ -1,10 +1,10 @@
 """A network's layers as a table."""
 
-import math
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jax_bptt.layers.chain import Chain
 from jax_bptt.layers.contexts import Params
@@ -33,4 +33,4 @@ def _rows(part: Part, depth: int) -> Iterator[tuple[str, str, str, str]]:
 
 
 def _count(params: Params) -> str:
-    return f"{sum(math.prod(jnp.shape(x)) for x in jax.tree.leaves(params)):,}"
+    return f"{optax.tree.size(params):,}"

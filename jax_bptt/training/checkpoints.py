@@ -66,11 +66,10 @@ class Checkpoint:
 
     def _refuse(self, difference: str | None, layers: Any) -> None:
         if difference:
+            advice = f" jb.load({str(self._file)!r}) gives that run's weights." if layers else ""
             raise FileError(
                 f"{self._file.parent} holds a run with a different {difference}. Use another "
-                "directory."
-                + f" jb.load({str(self._file)!r}) gives that run's weights."
-                * bool(layers)
+                f"directory.{advice}"
             )
 
     def _restored(self, start: Progress, monitor: Monitor, arrays: dict[str, Any]) -> Progress:

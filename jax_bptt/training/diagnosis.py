@@ -15,7 +15,7 @@ from jax_bptt.training.data.feeds import Feed
 from jax_bptt.training.loop import Loop, LoopState
 from jax_bptt.training.progress import Progress
 from jax_bptt.training.run import Run
-from jax_bptt.training.validation import Judge
+from jax_bptt.training.validation import Validator
 
 
 def has_diverged(now: Progress, feed: Feed) -> bool:
@@ -26,10 +26,10 @@ def has_diverged(now: Progress, feed: Feed) -> bool:
     return now.step == 1 or feed.is_constant or float(now.state.trend.mean) > 1e3 * usual
 
 
-def before_divergence(now: Progress, loop: Loop, judge: Judge | None) -> tuple[Params, int]:
+def before_divergence(now: Progress, loop: Loop, validator: Validator | None) -> tuple[Params, int]:
     """The best of the weights that have been kept, with their step."""
     trend, best = now.state.trend, [] if now.best is None else [now.best[:2]]
-    cost = judge.cost if judge else loop.loss_until(int(trend.recent[1]))
+    cost = validator.cost if validator else loop.loss_until(int(trend.recent[1]))
     kept = [*best, trend.best, trend.recent]
     params, step = kept[np.nan_to_num([cost(w) for w, _ in kept], nan=np.inf).argmin()]
     return params, int(step)
@@ -84,9 +84,8 @@ def why_no_gradient(loop: Loop, state: LoopState) -> str:
 
     def look(batch: Batch, first: State) -> Any:
         grads = plain.differentiate(state.train.params, batch, first, None).grads
-        return optax.tree.norm(grads) > 0, jnp.stack(
-            [x.any() for x in jax.tree.leaves(batch.inputs)]
-        ).any()
+        has_inputs = jnp.stack([x.any() for x in jax.tree.leaves(batch.inputs)]).any()
+        return optax.tree.norm(grads) > 0, has_inputs
 
     has_gradient, has_inputs = jax.jit(
         lambda arrays: feed.feed(look, arrays, jnp.int32(0), state.memory)

@@ -12,6 +12,7 @@ from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.engine.method import Method
 from jax_bptt.files.archive import PathLike
 from jax_bptt.layers.contexts import Params, State
+from jax_bptt.layers.settings import checked_count
 from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Penalty
 from jax_bptt.network.scoring import Loss
@@ -30,7 +31,7 @@ from jax_bptt.training.progress import Progress
 from jax_bptt.training.run import Run
 from jax_bptt.training.tasks import task_of
 from jax_bptt.training.trainer import Trainer, key_or_default
-from jax_bptt.training.validation import Judge, Monitor
+from jax_bptt.training.validation import Monitor, Validator
 
 _USUAL_STEPS = 1000
 
@@ -133,34 +134,38 @@ def fit(
     )
     task.prepare(sources.first_batch(source, task.arrays, data_key), weights_key)
     pauses, mesh = validation is not None or callback is not None, task.trainer.objective.mesh
-    feed = sources.feed_of(source, task.intake({}), data_key, mesh, batch_size, stream, pauses)
-    loop, judge = Loop(task.trainer, feed), None
+    feed = sources.feed_of(source, task.checker({}), data_key, mesh, batch_size, stream, pauses)
+    loop, validator = Loop(task.trainer, feed), None
     start = Progress.start(loop.start(task.params, noise_key), len(watched.metrics))
     if validation is not None:
-        parts = Parts(task.intake(watched.metrics), validation, "validation")
+        parts = Parts(task.checker(watched.metrics), validation, "validation")
         every = validate_every or task.trainer.steps_per_validation
-        judge = Judge(task.trainer.objective, parts, watched, feed, every, epochs is not None)
+        validator = Validator(
+            task.trainer.objective, parts, watched, feed, every, epochs is not None
+        )
     plan = Plan(*_limits(steps, epochs, source, feed), patience, callback, progress, task.whole)
     if directory is None:
-        return Job(loop, judge, None, start, plan).run()
+        return Job(loop, validator, None, start, plan).run()
 
     settings = {
         **data_settings("data set", source, data, task.digest),
-        **data_settings("validation set", judge and judge.parts.source, validation, task.digest),
+        **data_settings(
+            "validation set", validator and validator.parts.source, validation, task.digest
+        ),
         "key": digest_of_arrays(jax.random.key_data(key)),
         "batch_size or stream": [n and int(n) for n in (batch_size, stream)],
         "state": digest_of_arrays(state),
     }
     with owning(directory):
-        checkpoint = Checkpoint(directory, task.header, Identity(loop, judge, start, settings))
+        checkpoint = Checkpoint(directory, task.header, Identity(loop, validator, start, settings))
         start = checkpoint.resume(start, watched, plan.steps)
-        return Job(loop, judge, checkpoint, start, plan).run()
+        return Job(loop, validator, checkpoint, start, plan).run()
 
 
 def _check_counts(**counts: Any) -> None:
     for name, n in counts.items():
         if n is not None:
-            sources.require_count(name, n, least=0 if name == "steps" else 1)
+            checked_count(name, n, least=0 if name == "steps" else 1)
 
 
 def _check_watchers(validation: Any, callback: Any, **options: Any) -> None:

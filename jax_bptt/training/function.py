@@ -16,7 +16,7 @@ from jax_bptt.layers.contexts import Params
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.objective import Evaluation, Totals
 from jax_bptt.network.sharding import Devices, as_mesh
-from jax_bptt.training.data.intake import Pair, rows_of
+from jax_bptt.training.data.checker import Pair, rows_of
 
 Function = Callable[[Params, Any, Any], Array]
 

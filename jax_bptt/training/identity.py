@@ -15,7 +15,7 @@ import optax
 from jax_bptt.engine.fingerprint import digest_of_arrays, fingerprint
 from jax_bptt.engine.precision import full_precision, is_narrow, rounds_products, widened
 from jax_bptt.layers.contexts import Params
-from jax_bptt.network.compiling import Own
+from jax_bptt.network.compiling import UserCode
 from jax_bptt.network.objective import Objective
 from jax_bptt.training.data import mapped
 from jax_bptt.training.data.feeds import Generated
@@ -23,7 +23,7 @@ from jax_bptt.training.data.loaded import FromReader
 from jax_bptt.training.data.reader import FIRST_STEPS, Calls, Exhausted, Place, Reader
 from jax_bptt.training.loop import Loop
 from jax_bptt.training.progress import Progress
-from jax_bptt.training.validation import Judge
+from jax_bptt.training.validation import Validator
 
 _OTHER_OPENING = "optimizer, loss, data or model (its first steps differ)"
 _UNLESS_SAVED = {"list of metrics": [], "monitor": ["loss", 1]}
@@ -34,21 +34,24 @@ class Identity:
 
     Args:
         loop: the run's loop.
-        judge: its validation, if it has any.
+        validator: its validation, if it has any.
         start: where it starts.
         settings: JSON values by the words that an error uses for them.
     """
 
     def __init__(
-        self, loop: Loop, judge: Judge | None, start: Progress, settings: dict[str, Any]
+        self, loop: Loop, validator: Validator | None, start: Progress, settings: dict[str, Any]
     ) -> None:
-        self._judge, self._first = judge, start.state.train
+        self._validator, self._first = validator, start.state.train
         self._reader = loop.feed.reader if isinstance(loop.feed, FromReader) else None
         self._objective, params = loop.trainer.objective, self._first.params
-        self._metrics, monitor = judge.monitor.metrics if judge else {}, judge and judge.monitor
+        self._metrics, monitor = (
+            validator.monitor.metrics if validator else {},
+            validator and validator.monitor,
+        )
         self._settings = {
             **settings,
-            "validate_every": judge and judge.every,
+            "validate_every": validator and validator.every,
             "list of metrics": [*self._metrics],
             "monitor": [monitor.name, monitor.sign] if monitor else ["loss", 1],
             **_programs(loop, params, self._metrics),
@@ -128,7 +131,7 @@ class Identity:
 
     def _replays(self, reader: Reader, saved: Progress, loader: Any) -> bool:
         """Whether the batches are the saved run's, as far as that can be told."""
-        judge, last = self._judge, loader and loader["last"]
+        validator, last = self._validator, loader and loader["last"]
         if last and reader.epochs and last.passes >= reader.epochs:
             raise ValueError(
                 f"The saved run is in epoch {last.passes + 1}, past epochs={reader.epochs}."
@@ -144,7 +147,7 @@ class Identity:
         validated = set(saved.scores.rows[:, 0].tolist())
         try:
             place = reader.replay(
-                saved.step, lambda k: k in validated and judge and judge.read_through()
+                saved.step, lambda k: k in validated and validator and validator.read_through()
             )
         except Exhausted:
             return False
@@ -163,13 +166,13 @@ class Identity:
 
     def _validates_alike(self, saved: Progress) -> bool:
         """A loader is known by its first validation, unless it gives other data in every pass."""
-        judge = self._judge
-        if judge is None or not isinstance(judge.parts.source, Reader):
+        validator = self._validator
+        if validator is None or not isinstance(validator.parts.source, Reader):
             return True
-        first = judge.scores(self._first.learned)[:1]
+        first = validator.scores(self._first.learned)[:1]
         if self._is_close(saved.scores.rows[0, 1:2], first):
             return True
-        return not np.allclose(first, judge.scores(self._first.learned)[:1], 1e-6, 0)
+        return not np.allclose(first, validator.scores(self._first.learned)[:1], 1e-6, 0)
 
     def _is_close(self, theirs: Any, ours: Any, count: int | None = None) -> bool:
         """NaN stands for what is not known."""
@@ -200,7 +203,7 @@ def _programs(loop: Loop, params: Params, metrics: Mapping[str, Any]) -> dict[st
         programs["data function"] = fingerprint(feed.function, feed.key).digest
     if isinstance(objective, Objective):
         loss, penalty, *rest = objective.meaning(params, example)
-        own = [_digest(x) for x in rest if isinstance(x, Own)]
+        own = [_digest(x) for x in rest if isinstance(x, UserCode)]
         programs = {
             "loss": _digest(loss),
             "penalty": _digest(penalty),
@@ -225,7 +228,11 @@ def _sizes(params: Params) -> list[float]:
 
 
 def _digest(meaning: Any) -> str | None:
-    return meaning.fingerprint.digest if isinstance(meaning, Own) else meaning and meaning.__name__
+    return (
+        meaning.fingerprint.digest
+        if isinstance(meaning, UserCode)
+        else meaning and meaning.__name__
+    )
 
 
 def _opening(loop: Loop, start: Progress) -> list[float]:
@@ -238,8 +245,8 @@ def _opening(loop: Loop, start: Progress) -> list[float]:
     precision = full_precision() if rounds_products() else contextlib.nullcontext()
     with precision, contextlib.suppress(Exception):
         while now.step < FIRST_STEPS and not loop.feed.ends_pass(now.step):
-            (flight,) = loop.advance(now.state, now.step, 1)
-            now = now.after(*flight.landed())
+            (pending,) = loop.advance(now.state, now.step, 1)
+            now = now.after(*pending.wait())
     moved = optax.tree.norm(optax.tree.sub(*(widened(x.state.train.params) for x in (now, start))))
     unknown = [np.nan] * 2 * (FIRST_STEPS - now.step)
     return [*now.records.rows.ravel().tolist(), *unknown, np.nan if unknown else float(moved)]

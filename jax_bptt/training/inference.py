@@ -19,8 +19,8 @@ from jax_bptt.network.model import Network
 from jax_bptt.network.objective import Objective
 from jax_bptt.network.scoring import Loss
 from jax_bptt.training.data import sources
+from jax_bptt.training.data.checker import NetworkChecker
 from jax_bptt.training.data.finite import no_targets
-from jax_bptt.training.data.intake import NetworkIntake
 from jax_bptt.training.data.parts import Parts
 from jax_bptt.training.function import FunctionObjective
 
@@ -54,9 +54,9 @@ def predict(
         >>> jb.predict(model, params, np.ones((1000, 20, 2)), batch_size=64).shape
         (1000, 3)
     """
-    intake = NetworkIntake(Objective(model).model, params, state, {})
+    checker = NetworkChecker(Objective(model).model, params, state, {})
     data = _without_targets(model, inputs, lengths=lengths, resets=resets)
-    parts, params = Parts(intake, data, "inputs", batch_size), jax.tree.map(jnp.asarray, params)
+    parts, params = Parts(checker, data, "inputs", batch_size), jax.tree.map(jnp.asarray, params)
 
     def outputs(batch: Batch, state: State) -> Any:
         return model.apply(params, batch.inputs, state, batch.lengths, batch.resets)
@@ -133,8 +133,8 @@ def score(
     if not checked_metrics(metrics):
         raise ValueError("score needs at least one metric.")
     objective = Objective(model)
-    intake = NetworkIntake(model, params, state, readers_of(metrics))
-    parts = Parts(intake, data, "data", batch_size)
+    checker = NetworkChecker(model, params, state, readers_of(metrics))
+    parts = Parts(checker, data, "data", batch_size)
     means = Scorer(objective, [*metrics.values()], parts)(jax.tree.map(jnp.asarray, params))
     return dict(zip(metrics, means.tolist()))
 

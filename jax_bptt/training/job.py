@@ -16,10 +16,10 @@ from jax_bptt.layers.contexts import Params
 from jax_bptt.training import diagnosis
 from jax_bptt.training.checkpoints import Checkpoint, before_ending
 from jax_bptt.training.data.reader import Exhausted
-from jax_bptt.training.loop import Flight, Loop
+from jax_bptt.training.loop import Loop, Pending
 from jax_bptt.training.progress import Progress
 from jax_bptt.training.run import Diverged, History, Interrupted, Run
-from jax_bptt.training.validation import Judge
+from jax_bptt.training.validation import Validator
 
 CHECKPOINT_SECONDS = 15.0
 _DISPATCH_SECONDS = 0.5
@@ -53,14 +53,19 @@ class Job:
     def __init__(
         self,
         loop: Loop,
-        judge: Judge | None,
+        validator: Validator | None,
         checkpoint: Checkpoint | None,
         now: Progress,
         plan: Plan,
     ) -> None:
-        self.loop, self.feed, self.judge, self.checkpoint = loop, loop.feed, judge, checkpoint
+        self.loop, self.feed, self.validator, self.checkpoint = (
+            loop,
+            loop.feed,
+            validator,
+            checkpoint,
+        )
         self.now, self.plan, self._is_stuck, self._is_cleared = now, plan, False, False
-        self._flight: tuple[Progress, Flight] | None = None
+        self._pending: tuple[Progress, Pending] | None = None
 
     def run(self) -> Run:
         try:
@@ -88,16 +93,16 @@ class Job:
                 stopped = self._train(bar)
             self._require_gradient()
             end = self.now
-            if self.judge and not end.is_scored:
+            if self.validator and not end.is_scored:
                 # It is not resumed from, so that the run can go on as a longer one would.
-                end = self.judge.scored(end)
+                end = self.validator.scored(end)
                 self._is_called_off(end)
             return self._as_run(end, stopped)
         finally:
             self._keep(self.now, end)
 
     def _train(self, bar: tqdm) -> str:
-        count, kept_at, every = 1, time.monotonic(), self.judge and self.judge.every
+        count, kept_at, every = 1, time.monotonic(), self.validator and self.validator.every
         while not (reason := self._pause()):
             if time.monotonic() - kept_at >= CHECKPOINT_SECONDS:
                 self._keep(self.now)
@@ -114,20 +119,20 @@ class Job:
                 self._show(bar)
             rate = (self.now.step - step) / max(time.monotonic() - began, 1e-6)
             count = math.ceil(rate * _DISPATCH_SECONDS) if jax.process_count() == 1 else 16
-            if not self.judge and self._is_called_off(self.now):
+            if not self.validator and self._is_called_off(self.now):
                 return "stopped by the callback"
         return reason
 
     def _pause(self) -> str | None:
         """Validate if that is due, and give the reason to stop if there is one."""
-        plan, judge = self.plan, self.judge
-        if judge and judge.is_due(self.now.step) and not self.now.is_scored:
-            self.now = judge.scored(self.now)
+        plan, validator = self.plan, self.validator
+        if validator and validator.is_due(self.now.step) and not self.now.is_scored:
+            self.now = validator.scored(self.now)
             if self._is_called_off(self.now):
                 return "stopped by the callback"
         now = self.now
-        if judge and plan.patience and now.best and now.best.tries >= plan.patience:
-            return f"no better validation {judge.monitor.name} in {plan.patience} tries"
+        if validator and plan.patience and now.best and now.best.tries >= plan.patience:
+            return f"no better validation {validator.monitor.name} in {plan.patience} tries"
         if self.feed.is_constant and (reason := self.loop.trainer.reason(now.state.train)):
             return reason
         if now.step >= plan.steps or now.is_failing:
@@ -139,26 +144,26 @@ class Job:
     def _advance(self, count: int) -> None:
         """Whatever ends it, `now` has the steps that were dispatched."""
         try:
-            for flight in self.loop.advance(self.now.state, self.now.step, count):
-                self._flight = self.now, flight
+            for pending in self.loop.advance(self.now.state, self.now.step, count):
+                self._pending = self.now, pending
         finally:
-            self.now, self._flight = self._latest(), None
+            self.now, self._pending = self._latest(), None
 
     def _latest(self) -> Progress:
-        before, flight = self._flight or (self.now, None)
-        return before.after(*flight.landed()) if flight and flight.is_whole else before
+        before, pending = self._pending or (self.now, None)
+        return before.after(*pending.wait()) if pending and pending.is_whole else before
 
     def _is_called_off(self, now: Progress) -> bool:
         callback = self.plan.callback
         return callback is not None and bool(callback(self._as_run(now, "")))
 
     def _show(self, bar: tqdm) -> None:
-        now, judge = self.now, self.judge
+        now, validator = self.now, self.validator
         if bar.disable or not now.step:
             return
         shown = {"loss": float(now.records.rows[-1, 0])}
-        if judge and now.best:
-            shown[f"best {judge.monitor.name}"] = judge.monitor.sign * now.best.cost
+        if validator and now.best:
+            shown[f"best {validator.monitor.name}"] = validator.monitor.sign * now.best.cost
         bar.set_postfix(shown, refresh=False)
         bar.update(now.step - bar.n)
 
@@ -188,7 +193,7 @@ class Job:
             )
 
     def _diverged(self) -> Diverged:
-        params, updates = diagnosis.before_divergence(self.now, self.loop, self.judge)
+        params, updates = diagnosis.before_divergence(self.now, self.loop, self.validator)
         run = self._as_run(self.now, "diverged")
         if self.checkpoint:
             self.checkpoint.amend(params)
@@ -202,7 +207,7 @@ class Job:
         """The history of a run that goes on is not copied, since that would take ever longer."""
         tables = (np.array(x.rows) if stopped else x.rows for x in (now.records, now.scores))
         (loss, grad_norm), (steps, validation_loss, *metrics) = (x.T for x in tables)
-        named = dict(zip(self.judge.monitor.metrics if self.judge else (), metrics))
+        named = dict(zip(self.validator.monitor.metrics if self.validator else (), metrics))
         history = History(loss, grad_norm, steps.astype(int), validation_loss, named)
         (params, step), whole = now.result, self.plan.whole
         return Run(whole(params), history, step, stopped, whole(now.last[0]))

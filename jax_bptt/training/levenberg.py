@@ -10,7 +10,6 @@ from jax.scipy.linalg import cho_factor, cho_solve
 
 from jax_bptt.engine.fingerprint import digest_of_arrays
 from jax_bptt.engine.flat import from_vector, to_vector
-from jax_bptt.engine.method import Method
 from jax_bptt.engine.precision import devices_for_float64, full_precision
 from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.methods.bptt import BPTT
@@ -54,8 +53,8 @@ class LevenbergMarquardt(Trainer):
 
     steps_per_validation = 1
 
-    def __init__(self, model: Network, weight_decay: Any, tolerance: float, method: Method) -> None:
-        super().__init__(Objective(model, method=method, mesh=devices_for_float64()))
+    def __init__(self, model: Network, weight_decay: Any, tolerance: float) -> None:
+        super().__init__(Objective(model, method=BPTT(), mesh=devices_for_float64()))
         self._weight_decay, self._tolerance = weight_decay, tolerance
 
     def reason(self, train_state: TrainState) -> str | None:
@@ -165,4 +164,4 @@ def levenberg_marquardt(
         raise ValueError(
             f"weight_decay and tolerance must not be negative: {weight_decay}, {tolerance}."
         )
-    return LevenbergMarquardt(model, weight_decay, tolerance, BPTT())
+    return LevenbergMarquardt(model, weight_decay, tolerance)

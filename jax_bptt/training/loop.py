@@ -13,7 +13,7 @@ from jax_bptt.engine.precision import float_dtype
 from jax_bptt.layers.contexts import Params
 from jax_bptt.network.sharding import replicate
 from jax_bptt.training.data.feeds import Feed
-from jax_bptt.training.data.stacks import IN_FLIGHT
+from jax_bptt.training.data.stacks import MOST_PENDING
 from jax_bptt.training.optimizers import select
 from jax_bptt.training.trainer import Info, Trainer, TrainState
 
@@ -81,7 +81,7 @@ class _Carry(NamedTuple):
     slot: Array
 
 
-class Flight(NamedTuple):
+class Pending(NamedTuple):
     """Dispatches that may still be running: the carry after them, and what each records."""
 
     carry: _Carry
@@ -92,7 +92,7 @@ class Flight(NamedTuple):
         """The next dispatch uses up the carry."""
         return not any(x.is_deleted() for x in jax.tree.leaves(self.carry))
 
-    def landed(self) -> tuple[LoopState, np.ndarray]:
+    def wait(self) -> tuple[LoopState, np.ndarray]:
         """Wait for the state, and for the loss and gradient norm of each step as a row."""
         state = _as_state(self.carry)
         return state, np.concatenate([np.asarray(x)[: int(done)] for done, x in self.results])
@@ -113,19 +113,19 @@ class Loop:
         state = LoopState(train, self.feed.memory, train.params, zero, zero, trend)
         return replicate(self.trainer.objective.mesh, state)
 
-    def advance(self, state: LoopState, step: int, count: int) -> Iterator[Flight]:
+    def advance(self, state: LoopState, step: int, count: int) -> Iterator[Pending]:
         """Dispatch up to `count` steps from `step`, in one piece or in several."""
-        flight = Flight(_as_carry(state), ())
+        pending = Pending(_as_carry(state), ())
 
         def is_busy() -> bool:
             """Whether a dispatch waits behind another."""
-            return len(flight.results) > 1 and not flight.results[-2][0].is_ready()
+            return len(pending.results) > 1 and not pending.results[-2][0].is_ready()
 
         for arrays, steps in self.feed.pieces(step, min(count, MOST_STEPS), is_busy):
-            carry, *result = self._compiled(flight.carry, arrays, np.int32(steps))
-            yield (flight := Flight(carry, (*flight.results, tuple(result))))
-            if len(flight.results) > IN_FLIGHT:
-                flight.results[-IN_FLIGHT - 1][0].block_until_ready()
+            carry, *result = self._compiled(pending.carry, arrays, np.int32(steps))
+            yield (pending := Pending(carry, (*pending.results, tuple(result))))
+            if len(pending.results) > MOST_PENDING:
+                pending.results[-MOST_PENDING - 1][0].block_until_ready()
 
     def loss_until(self, last: int) -> Callable[[Params], float]:
         """The loss of any weights, summed over the batches of ten steps that have been taken."""

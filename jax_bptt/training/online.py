@@ -98,7 +98,7 @@ class OnlineTrainer(GradientTrainer):
         """x(0) and dx(0)/dw."""
         model = self.objective.model
         state = model.initial_state(params, rows, size)
-        rtrl.require_room(params, len(to_vector(state)))
+        rtrl.require_memory(params, len(to_vector(state)))
 
         def first(w: Array) -> Array:
             return to_vector(model.initial_state(from_vector(w, params), 1, size))
@@ -129,9 +129,9 @@ class OnlineTrainer(GradientTrainer):
             live = k < lengths
             new, info = self._one_sample(old, now._replace(lengths=live.astype(jnp.int32)))
             # A sample that is padding, or that is not finite, leaves its row as it was.
-            sound = live & jax.vmap(all_finite)((new.state, new.sensitivities))
+            valid = live & jax.vmap(all_finite)((new.state, new.sensitivities))
             both = (new.state, new.sensitivities), (old.state, old.sensitivities)
-            state, S = jax.vmap(select)(sound, *both)
+            state, S = jax.vmap(select)(valid, *both)
             return new._replace(state=state, sensitivities=S), info
 
         start = old._replace(state=own, sensitivities=S)

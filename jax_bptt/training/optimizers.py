@@ -40,7 +40,7 @@ class Optimizer:
         Unless it was, and the update is `wanted`, the weights and the state stay as they are.
         """
         # The gradient of `jax.grad` is conjugate to the direction of steepest ascent.
-        grads = jax.tree.map(jnp.conj, grads)
+        grads = optax.tree.conj(grads)
         updates, new_state = self._optimizer.update(
             grads, state, params, value=loss, grad=grads, **extra
         )
@@ -103,9 +103,8 @@ def with_exact_weights(update: Callable[[Any], tuple[Any, Any]], old: Any) -> tu
     params = lax.optimization_barrier(optax.tree.cast_like(new.params, old.params))
     fits, remainder = all_finite(params), optax.tree.sub(new.params, widened(params))
     params, remainder = select(fits, (params, remainder), (old.params, old.remainder))
-    return new._replace(params=params, remainder=remainder), info._replace(
-        finite=info.finite & fits
-    )
+    info = info._replace(finite=info.finite & fits)
+    return new._replace(params=params, remainder=remainder), info
 
 
 def weights_for_use(params: Params, state: Any) -> Params:

@@ -14,22 +14,22 @@ class Table(NamedTuple):
     A longer table shares that array, and writes only past these rows.
     """
 
-    room: np.ndarray
+    buffer: np.ndarray
     length: int = 0
 
     @property
     def rows(self) -> np.ndarray:
-        view = self.room[: self.length]
+        view = self.buffer[: self.length]
         view.flags.writeable = False
         return view
 
     def with_rows(self, rows: np.ndarray) -> "Table":
-        room, length = self.room, self.length + len(rows)
-        if length > len(room):
-            room = np.empty((2 * length, room.shape[1]), np.result_type(room, rows))
-            room[: self.length] = self.rows
-        room[self.length : length] = rows
-        return Table(room, length)
+        buffer, length = self.buffer, self.length + len(rows)
+        if length > len(buffer):
+            buffer = np.empty((2 * length, buffer.shape[1]), np.result_type(buffer, rows))
+            buffer[: self.length] = self.rows
+        buffer[self.length : length] = rows
+        return Table(buffer, length)
 
 
 class Best(NamedTuple):

@@ -13,9 +13,9 @@ from jax_bptt.layers.protocol import each_input
 from jax_bptt.network.batch import Batch, as_array, as_batch
 from jax_bptt.network.model import Network
 from jax_bptt.network.shapes import kind_of, size_of
-from jax_bptt.training.data.intake import (
-    FunctionIntake,
-    NetworkIntake,
+from jax_bptt.training.data.checker import (
+    FunctionChecker,
+    NetworkChecker,
     function_arrays,
     network_arrays,
 )
@@ -58,10 +58,10 @@ class NetworkTask:
         self._size = size_of(first.inputs)
         self.params = self._model.init(key, self._size) if self.params is None else self.params
 
-    def intake(self, metrics: Mapping[str, Any]) -> NetworkIntake:
+    def checker(self, metrics: Mapping[str, Any]) -> NetworkChecker:
         """The checks for one source of batches."""
         readers = {"": self.trainer.objective.loss, **readers_of(metrics)}
-        return NetworkIntake(self._model, self.params, self._state, readers)
+        return NetworkChecker(self._model, self.params, self._state, readers)
 
     def whole(self, params: Params) -> Params:
         """The trained weights in the form that the user gave."""
@@ -96,8 +96,8 @@ class FunctionTask:
     def prepare(self, first: Any, key: Array) -> None:
         return
 
-    def intake(self, metrics: Mapping[str, Any]) -> FunctionIntake:
-        return FunctionIntake()
+    def checker(self, metrics: Mapping[str, Any]) -> FunctionChecker:
+        return FunctionChecker()
 
 
 def task_of(

@@ -46,7 +46,7 @@ class Monitor:
         return np.where(np.isnan(value), np.inf, value)
 
 
-class Judge:
+class Validator:
     """The validation loss and metrics, without dropout, noise or penalty.
 
     Attributes:

@@ -123,3 +123,19 @@ def test_no_steps_and_missing_targets():
 def test_bad_arguments(changes, message):
     with pytest.raises(ValueError, match=message):
         classic.gradient(**{"W": W, "x0": X0, "targets": TARGETS, "observed": [0], **changes})
+
+
+def test_a_second_call_compiles_nothing_and_a_changed_activation_counts(caplog):
+    W, x0, targets = np.full((1, 1), 0.5), np.ones(1), np.zeros((2, 1))
+    first = classic.gradient(W, x0, targets, [0])
+    with jax.log_compiles():
+        assert classic.gradient(W, x0, targets, [0]) == first
+    assert "Compiling" not in caplog.text
+    gains = [1.0]
+
+    def f(z):
+        return gains[0] * z
+
+    assert classic.forward(W, x0, 2, f)[1] == 0.25
+    gains[0] = 4.0
+    assert classic.forward(W, x0, 2, f)[1] == 4

@@ -74,8 +74,8 @@ def test_rows_that_are_absent_are_never_closed_up(plant, tmp_path, capsys):
     (u, y), kept = plants.delay(1, 200), np.r_[:60, 63:120, 150:200]
     u[60:63] = u[59]
     frame = pd.DataFrame({"u": u, "y": y}).iloc[kept]
-    stretches = recordings.stretches(recordings.paired(u[kept], frame.y)[0][0])
-    assert [len(part.u) for part in stretches] == [60, 57, 50]
+    segments = recordings.segments(recordings.paired(u[kept], frame.y)[0][0])
+    assert [len(part.u) for part in segments] == [60, 57, 50]
 
     expected = np.append(plant.simulate(u, y)[kept[:117]], plant.simulate(u[150:]))
     assert_close(plant.simulate(frame, frame), expected, 1e-5)

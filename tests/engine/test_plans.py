@@ -81,8 +81,8 @@ def test_the_scans_as_on_an_accelerator(through_apply, monkeypatch):
 @pytest.mark.parametrize("name", SCANS)
 def test_the_kernel(name, monkeypatch):
     host_or_skip()
-    stretches, sharings = spy(monkeypatch, plan, "stretch"), spy(monkeypatch, native, "share")
+    segments, sharings = spy(monkeypatch, plan, "segment"), spy(monkeypatch, native, "share")
     cell, rows, steps, through_apply, _ = SCANS[name]
     check(cell, rows, steps, through_apply, jb.BPTT(kernel=True))
-    assert (min(stretches) < steps) == (name == "checkpointing")
+    assert (min(segments) < steps) == (name == "checkpointing")
     assert (sharings[-1].groups > 1) == (rows > 1)

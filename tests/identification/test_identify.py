@@ -252,7 +252,7 @@ def test_bad_arrays(inputs, outputs, message):
 def test_a_long_gap_splits_a_recording_and_a_long_one_is_sampled_all_along():
     u = np.arange(100_000.0)[:, None]
     u[10:21], u[500] = np.nan, np.nan
-    whole = recordings.stretches(recordings.paired(u, u)[0][0])
+    whole = recordings.segments(recordings.paired(u, u)[0][0])
     assert [len(part.u) for part in whole] == [10, 99_979]
     parts = recordings.sampled(whole, 8000)
     assert 6000 < sum(len(part.u) for part in parts) <= 9000 and parts[-1].u[-1] > 80_000
@@ -261,7 +261,7 @@ def test_a_long_gap_splits_a_recording_and_a_long_one_is_sampled_all_along():
 
 def test_sampling_keeps_the_only_step():
     u = (np.arange(100_000) > 15_500)[:, None] * 1.0
-    part = recordings.sampled([recordings.Stretch(u, u)], 8000)[0]
+    part = recordings.sampled([recordings.Segment(u, u)], 8000)[0]
     assert part.u[0] == 0 and part.u.sum() > 2000
 
 

@@ -15,7 +15,7 @@ from jax_bptt.identification.dataset import Dataset
 from jax_bptt.identification.evidence import STRICT, has_structure, shows_gain
 from jax_bptt.identification.linear import Linear
 from jax_bptt.identification.members import Members, Simulator
-from jax_bptt.identification.recordings import Stretch, Taps, starts_steady
+from jax_bptt.identification.recordings import Segment, Taps, starts_steady
 from jax_bptt.identification.transfer import Form, Signals, poles_of, section_of
 
 RANDOM_STEPS = plants.held(np.random.default_rng(0), 1000, 3, 25)
@@ -29,7 +29,7 @@ def test_the_normal_equations_are_those_of_forward_differentiation(x64):
     params = tuple({k: 0.3 * random.normal(size=n) for k, n in own.items()} for own in shapes)
     inputs = np.column_stack([random.normal(size=(300, 2)), np.full(300, -1)])
     inputs[[0, 101], 2] = 0, 1
-    misses = np.where(random.random((300, 2)) < 0.2, np.nan, random.normal(size=(300, 2)))
+    residuals = np.where(random.random((300, 2)) < 0.2, np.nan, random.normal(size=(300, 2)))
 
     def outputs(w):
         p, dense = from_vector(w, params)
@@ -42,16 +42,16 @@ def test_the_normal_equations_are_those_of_forward_differentiation(x64):
 
         return jax.lax.scan(step, jnp.zeros(3), inputs)[1]
 
-    J = np.asarray(jax.jit(jax.jacfwd(outputs))(to_vector(params)))[~np.isnan(misses)]
-    found = descent.normal_equations(params, inputs, descent.simulate(params, inputs)[0], misses)
-    assert_close(found, (J.T @ J, misses[~np.isnan(misses)] @ J), 1e-10)
+    J = np.asarray(jax.jit(jax.jacfwd(outputs))(to_vector(params)))[~np.isnan(residuals)]
+    found = descent.normal_equations(params, inputs, descent.simulate(params, inputs)[0], residuals)
+    assert_close(found, (J.T @ J, residuals[~np.isnan(residuals)] @ J), 1e-10)
 
 
 @pytest.mark.parametrize("integrates", [False, True])
 def test_a_fit_finds_the_poles_and_the_delay_and_its_state_space_form_agrees(integrates):
     poles, u = [0.9 + 0.2j, 0.9 - 0.2j, 0.6], np.r_[0, RANDOM_STEPS[1:]]
     y = scipy.signal.lfilter([0] * 7 + [1, -0.5], np.poly(poles + [1] * integrates).real, u)
-    parts = [Stretch(u[:, None], y[:, None] / y.std(), True)]
+    parts = [Segment(u[:, None], y[:, None] / y.std(), True)]
     start = Form(
         (section_of(0.85 + 0.15j, 0.85 - 0.15j), section_of(0.5)), np.array([7]), integrates
     )
@@ -59,13 +59,13 @@ def test_a_fit_finds_the_poles_and_the_delay_and_its_state_space_form_agrees(int
     found = np.concatenate([poles_of(section) for section in fit.form.sections])
     assert_close(np.poly(found).real, np.poly(poles).real, 1e-4)
     linear = Linear.of([fit])
-    misses = linear.states(parts)[0] @ linear.C.T + linear.d - parts[0].y
-    assert misses.std() < 1e-4 and (linear.slowest == np.inf) == integrates
+    residuals = linear.states(parts)[0] @ linear.C.T + linear.d - parts[0].y
+    assert residuals.std() < 1e-4 and (linear.slowest == np.inf) == integrates
 
 
 def test_outputs_that_share_their_poles_share_their_states():
     y = plants.lag(RANDOM_STEPS, 10)[:, None]
-    parts = [Stretch(RANDOM_STEPS[:, None], gain * y, True) for gain in (1, -2)]
+    parts = [Segment(RANDOM_STEPS[:, None], gain * y, True) for gain in (1, -2)]
     fits = [Signals([part]).fit(Form((section_of(0.5),), np.array([1])), 1e-5) for part in parts]
     assert len(Linear.of(fits).reduced(parts[0], np.full(2, 1e-3)).A) == 1
 
@@ -122,7 +122,7 @@ def test_a_model_with_two_rests_or_none_is_found_out(pole, feedback, settles):
     params = cell | {"b": np.zeros(1), "c": np.zeros(1)}, {"W": one, "b": np.zeros(1)}
     member = Members(params, np.full(1, 0.1), np.ones(1), np.float64(2e-4), np.float64(1))
     member = jax.tree.map(lambda x: x[None], member)
-    assert judging.settles(member, base, [Stretch(u, u)]) == settles
+    assert judging.settles(member, base, [Segment(u, u)]) == settles
 
 
 def test_a_model_rests_where_it_would_stay():
@@ -145,4 +145,4 @@ def test_members_are_compared_where_the_input_has_seldom_been():
         params = cell | {"b": np.zeros(1), "c": size * one[0]}, {"W": one, "b": np.zeros(1)}
         members.append(judging.as_member(params, u, [u[:, 0]], False))
     model = judging.Trial(Members.joined(members), base, u)
-    assert abs(judging.disagreement(model, [Stretch(u, u)]) - 0.1) < 0.002
+    assert abs(judging.disagreement(model, [Segment(u, u)]) - 0.1) < 0.002

@@ -85,7 +85,7 @@ def test_parallel_refuses_what_would_not_fit():
 
 
 def stepping(rule):
-    class Own(jb.Cell):
+    class UserCode(jb.Cell):
         def initial_state(self, params):
             return jnp.zeros(self.size, complex if rule is rotating else float)
 
@@ -95,7 +95,7 @@ def stepping(rule):
         def output(self, params, state, inputs):
             return state.real
 
-    return [Own(3)]
+    return [UserCode(3)]
 
 
 def rotating(x, drive):

@@ -121,9 +121,9 @@ def test_padding_wastes_little():
 
 
 def test_the_next_batch_is_read_before_the_present_one_is_waited_for(monkeypatch):
-    loader, seen, landed = Loader(lambda _: range(9)), [], loop.Flight.landed
+    loader, seen, wait = Loader(lambda _: range(9)), [], loop.Pending.wait
     monkeypatch.setattr(job, "_DISPATCH_SECONDS", 1e-9)
-    monkeypatch.setattr(loop.Flight, "landed", lambda x: seen.append(loader.given) or landed(x))
+    monkeypatch.setattr(loop.Pending, "wait", lambda x: seen.append(loader.given) or wait(x))
     spell(loader, steps=7)
     assert seen == [4, 4, 4, 5, 6, 7, 8]
 
@@ -210,10 +210,10 @@ def test_ctrl_c_and_signals_in_a_loader_keep_the_work(tmp_path):
 
 
 def test_ctrl_c_in_the_wait_for_many_steps_keeps_those_before(tmp_path, monkeypatch):
-    loader, landed = Loader(lambda _: range(10**4)), loop.Flight.landed
+    loader, wait = Loader(lambda _: range(10**4)), loop.Pending.wait
     monkeypatch.setattr(job, "_DISPATCH_SECONDS", 1e9)
-    stopping = lambda x: raising(KeyboardInterrupt) if loader.given > 9 else landed(x)  # noqa: E731
-    monkeypatch.setattr(loop.Flight, "landed", stopping)
+    stopping = lambda x: raising(KeyboardInterrupt) if loader.given > 9 else wait(x)  # noqa: E731
+    monkeypatch.setattr(loop.Pending, "wait", stopping)
     with pytest.raises(jb.Interrupted) as caught:
         spell(loader, epochs=1, directory=tmp_path)
     assert caught.value.run.step == len(np.load(tmp_path / "checkpoint.npz")["records"]) == 1

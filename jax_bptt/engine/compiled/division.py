@@ -12,8 +12,8 @@ from jax.extend.core import JaxprEqn, Var
 from jax_bptt.engine import plan
 from jax_bptt.engine.graph import Graph, aval, size_in_bytes, variables
 from jax_bptt.engine.kernel.loop import Loop
-from jax_bptt.engine.kernel.nodes import Obstacle
-from jax_bptt.engine.kernel.primitives import ELEMENTWISE, MATRIX_MOVES
+from jax_bptt.engine.kernel.nodes import Unsupported
+from jax_bptt.engine.kernel.primitives import ELEMENTWISE, MATRIX_LAYOUT_RULES
 from jax_bptt.engine.kernel.translate import Known, Translator
 from jax_bptt.engine.kernel.values import Value
 from jax_bptt.engine.recurrence import Recurrence
@@ -63,8 +63,12 @@ def stays_in_step(graph: Graph, inputs: set[Var]) -> set[Var]:
         return aval(v).ndim == 2 and all(is_matrix(v, eqn) for eqn in readers[v])
 
     for eqn in reversed(graph.eqns):
-        moves = eqn.primitive.name in MATRIX_MOVES and eqn.primitive.name != "pad"
-        if moves and varying.isdisjoint(eqn.outvars) and all(map(only_multiplies, eqn.outvars)):
+        rearranges = eqn.primitive.name in MATRIX_LAYOUT_RULES and eqn.primitive.name != "pad"
+        if (
+            rearranges
+            and varying.isdisjoint(eqn.outvars)
+            and all(map(only_multiplies, eqn.outvars))
+        ):
             matrices.update(eqn.outvars)
     # A matrix of zeros is left out of a product. Any other must be an array of weights.
     in_products = {v for v in filled if any(is_matrix(v, eqn) for eqn in readers[v])}
@@ -77,7 +81,7 @@ def divide(whole: Recurrence) -> Division:
     for rows in _possible_rows(whole):
         try:
             return _divide(whole, rows)
-        except Obstacle as obstacle:
+        except Unsupported as obstacle:
             obstacles.append(obstacle)
     raise obstacles[0]
 
@@ -135,7 +139,7 @@ def _divide(whole: Recurrence, rows: int) -> Division:
 
 
 def _held(whole: Recurrence, handed: Sequence[Var], outside: Sequence[JaxprEqn]) -> int:
-    """What crosses to or from XLA in one step, and room for a few of its largest values."""
+    """What crosses to or from XLA in one step, and memory for a few of its largest values."""
     values = {*handed, *(v for eqn in outside for v in eqn.outvars)} - _invariant(whole)
     return size_in_bytes(handed) + 3 * max([0, *(size_in_bytes([v]) for v in values)])
 
@@ -155,7 +159,7 @@ def _translate(whole: Recurrence, translator: Translator) -> tuple[Known, set[Va
 
     def read(some: Sequence[Var], axis: int | None) -> None:
         for v in some:
-            with contextlib.suppress(Obstacle):
+            with contextlib.suppress(Unsupported):
                 known[v] = translator.read(next(names), v, axis)
 
     def shrinks_noise(eqn: JaxprEqn) -> bool:
@@ -179,7 +183,7 @@ def _translate(whole: Recurrence, translator: Translator) -> tuple[Known, set[Va
             if not shrinks_noise(eqn):
                 known.update(zip(eqn.outvars, translator.equation(eqn, known)))
                 continue
-        except Obstacle:
+        except Unsupported:
             if not in_recurrence.isdisjoint(chained.intersection(eqn.outvars)):
                 raise
         if chained.isdisjoint(eqn.outvars):

@@ -24,12 +24,12 @@ from jax_bptt.engine.kernel import saving
 from jax_bptt.engine.kernel.loop import Loop, Result, Saved
 from jax_bptt.engine.kernel.machine import Machine
 from jax_bptt.engine.kernel.memory import saved_words
-from jax_bptt.engine.kernel.nodes import Obstacle
+from jax_bptt.engine.kernel.nodes import Unsupported
 from jax_bptt.engine.kernel.sharing import share
 from jax_bptt.engine.kernel.translate import Translator
 from jax_bptt.engine.lowering import Flags, Lowerings
-from jax_bptt.engine.plain import plain_scan
 from jax_bptt.engine.recurrence import Arrays
+from jax_bptt.engine.reference import plain_scan
 from jax_bptt.engine.scans import solve_by_scans
 from jax_bptt.engine.tracing import prepare
 
@@ -66,19 +66,19 @@ class Translated:
         self.sharing = share(loop, machine)
         self._traced = functools.cache(self._trace_adjoint_step)
 
-    def adjoint(self, by: Sequence[Var], seeded: Sequence[int]) -> _Adjoint | None:
-        """The loop that takes the seeds of these results back to `by`, if the kernel can run it."""
+    def adjoint(self, wrt: Sequence[Var], seeded: Sequence[int]) -> _Adjoint | None:
+        """The loop that takes the seeds of these results back to `wrt`, if the kernel has one."""
         try:
-            return self._adjoint(by, seeded)
-        except Obstacle as obstacle:
+            return self._adjoint(wrt, seeded)
+        except Unsupported as obstacle:
             plan.do_without(self.division.inner.options.kernel, f"in its derivative, {obstacle}")
             return None
 
-    def _adjoint(self, by: Sequence[Var], seeded: Sequence[int]) -> _Adjoint:
+    def _adjoint(self, wrt: Sequence[Var], seeded: Sequence[int]) -> _Adjoint:
         inner, translator, n = self.division.inner, self.translator, len(self.division.inner.state)
-        active, leaves = inner.between(by, seeded)
+        active, leaves = inner.between(wrt, seeded)
         varied = [inner.state[i] for i in leaves]
-        varied += [v for v in [*inner.weights, *inner.inputs] if v in by and v in active]
+        varied += [v for v in [*inner.weights, *inner.inputs] if v in wrt and v in active]
         outputs = [i for i in seeded if i >= n]
         step = self._traced(tuple(varied), (*leaves, *outputs))
 
@@ -111,7 +111,7 @@ class Translated:
 
         traced = jax.make_jaxpr(adjoint_step)([*map(aval, inner.arguments)], [*map(aval, results)])
         if traced.consts:
-            raise Obstacle("a custom rule closes over arrays")
+            raise Unsupported("a custom rule closes over arrays")
         return traced.jaxpr
 
 
@@ -130,12 +130,12 @@ class Native(Solver):
     def run_plainly(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
         return self._time_first(functools.partial(plain_scan, self._step(w)), x0, u)
 
-    def passes(self, by: Sequence[Var]) -> Passes:
-        moved = self.recurrence.moved_by(by)
-        smooth = [i for i, v in enumerate(self.recurrence.results) if v in moved]
-        adjoint = self._translated.adjoint(by, smooth)
+    def passes(self, wrt: Sequence[Var]) -> Passes:
+        dependent = self.recurrence.depending_on(wrt)
+        differentiable = [i for i, v in enumerate(self.recurrence.results) if v in dependent]
+        adjoint = self._translated.adjoint(wrt, differentiable)
         saves = self._worth_saving(adjoint) if adjoint else None
-        backward = functools.partial(self._backward, by, saves)
+        backward = functools.partial(self._backward, wrt, saves)
         return Passes(functools.partial(self._forward, saves or []), backward)
 
     def _worth_saving(self, adjoint: _Adjoint) -> list[Saved]:
@@ -148,10 +148,10 @@ class Native(Solver):
         products = [node.base for node in forward.nodes() if node.base.op == "product"]
         inner = max((sum(x.width for x in node.args) for node in products), default=0)
         wanted, lines = sum(saved.node.width for saved in values), self._steps * forward.rows
-        room = plan.saved_width(states, wanted, lines, inner, self.recurrence.options)
+        budget = plan.saved_width(states, wanted, lines, inner, self.recurrence.options)
         for saved in values:
-            if saved.node.width <= room:
-                saves, room = [*saves, saved], room - saved.node.width
+            if saved.node.width <= budget:
+                saves, budget = [*saves, saved], budget - saved.node.width
         return saves
 
     def _forward(
@@ -177,7 +177,7 @@ class Native(Solver):
 
     def _backward(
         self,
-        by: Sequence[Var],
+        wrt: Sequence[Var],
         saves: list[Saved] | None,
         w: Arrays,
         x0: Arrays,
@@ -195,19 +195,19 @@ class Native(Solver):
             known = dict(zip(arguments, operands))
 
             def with_seeds(*values: Array) -> Arrays:
-                results = self._by_scans(*(known | dict(zip(by, values))).values())
+                results = self._by_scans(*(known | dict(zip(wrt, values))).values())
                 return [results[i] for i in seeded]
 
-            pull_back = jax.vjp(with_seeds, *(known[v] for v in by))[1]
+            pull_back = jax.vjp(with_seeds, *(known[v] for v in wrt))[1]
             return list(pull_back(list(operands[len(operands) - len(seeded) :])))
 
-        if saves is None or not (adjoint := self._translated.adjoint(by, seeded)):
+        if saves is None or not (adjoint := self._translated.adjoint(wrt, seeded)):
             return portable(*operands)
         names = [*self._translated.names.values(), *(s.name for s in saves)]
         names += [f"seed {i}" for i in seeded]
-        types = [jax.typeof(given[v]).to_tangent_aval() for v in by]
+        types = [jax.typeof(given[v]).to_tangent_aval() for v in wrt]
         zeros = [Result(shaped=lambda x, steps, t=t: ad.zeros_like_aval(t)) for t in types]
-        results = [*map(adjoint.gradients.get, by, zeros)]
+        results = [*map(adjoint.gradients.get, wrt, zeros)]
         loop = dataclasses.replace(adjoint.loop, given=saves)
         native = functools.partial(self._call, loop, names, results)
         return Lowerings(native, portable, lambda *_: [], types)(*operands)

@@ -39,7 +39,7 @@ def totals(
     if blocks.size >= steps or any(aval(v).shape for v in wanted):
         return of_block(steps, given)
 
-    def with_gradients(by: list[Var], *operands: Array) -> tuple[Arrays, dict[int, Arrays]]:
+    def with_gradients(wrt: list[Var], *operands: Array) -> tuple[Arrays, dict[int, Arrays]]:
         """The sums, and for each that is a float its gradient by these variables."""
         known = dict(zip(read, operands))
 
@@ -50,24 +50,24 @@ def totals(
                 return so_far + share if v in fixed else Series(so_far, first).with_block(share)
 
             def of_these(*values: Array) -> Arrays:
-                return of_block(count, now | dict(zip(by, values)))
+                return of_block(count, now | dict(zip(wrt, values)))
 
-            (sums, pull_back), gradients = jax.vjp(of_these, *map(now.get, by)), {}
+            (sums, pull_back), gradients = jax.vjp(of_these, *map(now.get, wrt)), {}
             for i, so_far in carry[1].items():
                 shares = pull_back([_seed(y, i == j) for j, y in enumerate(sums)])
-                gradients[i] = [*map(added, by, so_far, shares)]
+                gradients[i] = [*map(added, wrt, so_far, shares)]
             return [*map(jnp.add, carry[0], sums)], gradients
 
-        floats = [i for i, v in enumerate(wanted) if is_continuous(v) and by]
-        gradients = {i: [jnp.zeros_like(known[v]) for v in by] for i in floats}
+        floats = [i for i, v in enumerate(wanted) if is_continuous(v) and wrt]
+        gradients = {i: [jnp.zeros_like(known[v]) for v in wrt] for i in floats}
         return blocks.fold(block, ([*map(zeros, wanted)], gradients))
 
     def jvp(operands: Arrays, tangents: Any) -> tuple[Arrays, Any]:
-        moving = {v: t for v, t in zip(read, tangents) if not isinstance(t, SymbolicZero)}
-        sums, gradients = with_gradients([*moving], *operands)
+        active = {v: t for v, t in zip(read, tangents) if not isinstance(t, SymbolicZero)}
+        sums, gradients = with_gradients([*active], *operands)
         changes = [_seed(y, False) for y in sums]
         for i, gradient in gradients.items():
-            terms = ((g * t).real.sum() for g, t in zip(gradient, moving.values()))
+            terms = ((g * t).real.sum() for g, t in zip(gradient, active.values()))
             changes[i] = sum(term.astype(sums[i].dtype) for term in terms)
         return sums, changes
 

@@ -11,7 +11,7 @@ from jax.extend.core import Var
 from jax_bptt.engine.blocks import zeros
 from jax_bptt.engine.graph import aval
 from jax_bptt.engine.kernel.matrices import Matrix, Outer
-from jax_bptt.engine.kernel.nodes import Array, Node, Obstacle, Pieces, ancestors, is_zero
+from jax_bptt.engine.kernel.nodes import Array, Node, Pieces, Unsupported, ancestors, is_zero
 from jax_bptt.engine.kernel.translate import Translator
 from jax_bptt.engine.kernel.values import Kind, Value
 
@@ -81,11 +81,9 @@ class Loop:
 
     def carry(self, variable: Var, state: Value, first: Value | None, following: Any) -> Result:
         """Carry `state` from `first`, or from zero. The result is its last value."""
-        if not isinstance(following, Value) or (following.shape, following.kind) != (
-            state.shape,
-            state.kind,
-        ):
-            raise Obstacle("the step's next state mixes the rows of the batch")
+        is_alike = isinstance(following, Value) and following.shape == state.shape
+        if not is_alike or following.kind is not state.kind:
+            raise Unsupported("the step's next state mixes the rows of the batch")
         if not state.pieces:
             return _zeros(variable)
         (node,), nodes = state.pieces, self.translator.nodes
@@ -101,7 +99,7 @@ class Loop:
     def output(self, variable: Var, value: Any, axis: int) -> Result:
         """The value at every step, with time on `axis`."""
         if not self.can_output(value, axis):
-            raise Obstacle("a result of the step mixes the rows of the batch")
+            raise Unsupported("a result of the step mixes the rows of the batch")
         shape, array = aval(variable).shape, self._array(variable, math.prod(value.shape), axis)
         self.outputs.append((array, value.pieces))
 
@@ -122,7 +120,7 @@ class Loop:
         shape, nodes = aval(variable).shape, self.translator.nodes
         if not isinstance(value, Value):
             if not all(isinstance(block.content, Outer) for block in value):
-                raise Obstacle("a result of the step is a matrix of weights")
+                raise Unsupported("a result of the step is a matrix of weights")
             array = self._array(variable, shape[1])
             self.outers.append((array, shape[0], value))
             return Result(array.name)
@@ -130,7 +128,7 @@ class Loop:
             return _zeros(variable)
         array = self._array(variable, math.prod(value.shape))
         if array.dtype == "bool":
-            raise Obstacle("it cannot sum booleans")
+            raise Unsupported("it cannot sum booleans")
         if value.kind is Kind.SUMMED or self.rows == 1:
             self.sums.append((array, value.pieces))
             return Result(array.name, lambda x, steps: jnp.sum(x, 0, x.dtype).reshape(shape))
@@ -153,7 +151,7 @@ class Loop:
         products = {node.base for node in self.nodes() if node.base.op == "product"}
         terms = sum(len(node.args) for node in products) + sum(len(x) for _, _, x in self.outers)
         if terms > _MOST_PRODUCTS + 2 * len(products):  # A deep network is worth the wait.
-            raise Obstacle("the step has too many products, or cuts them into too many pieces")
+            raise Unsupported("the step has too many products, or cuts them into too many pieces")
 
     def summands(self) -> list[Node]:
         """The nodes that are summed over rows and steps, alone or in outer products."""

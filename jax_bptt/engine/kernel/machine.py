@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 
-from jax_bptt.engine.kernel.nodes import Obstacle
+from jax_bptt.engine.kernel.nodes import Unsupported
 
 FFI_VERSIONS = frozenset({(0, 3), (0, 4), (0, 5), (0, 6)})
 _AVX2 = ("avx2", "fma")
@@ -43,9 +43,9 @@ class Machine(NamedTuple):
 
 
 def host() -> Machine:
-    """This machine, or an `Obstacle` if it cannot run a kernel."""
+    """This machine, or an `Unsupported` if it cannot run a kernel."""
     if (backend := jax.default_backend()) != "cpu":
-        raise Obstacle(f"it runs on a CPU only, and JAX's default device is a {backend}")
+        raise Unsupported(f"it runs on a CPU only, and JAX's default device is a {backend}")
     processor, devices = _processor(), jax.sharding.get_abstract_mesh().size or 1
     return processor._replace(threads=max(1, len(os.sched_getaffinity(0)) // devices))
 
@@ -53,18 +53,18 @@ def host() -> Machine:
 @functools.cache
 def _processor() -> Machine:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise Obstacle(f"it needs x86-64 Linux, not {platform.machine()} {sys.platform}")
+        raise Unsupported(f"it needs x86-64 Linux, not {platform.machine()} {sys.platform}")
     if importlib.util.find_spec("llvmlite") is None:
-        raise Obstacle("llvmlite is not installed")
+        raise Unsupported("llvmlite is not installed")
     if (version := ffi_version()) not in FFI_VERSIONS:
-        raise Obstacle(f"it does not know version {version} of XLA's foreign function interface")
+        raise Unsupported(f"it does not know version {version} of XLA's foreign function interface")
     import llvmlite.binding as llvm
 
     features = llvm.get_host_cpu_features()
     for needed, lanes, panel in ((_AVX512, 16, 4), (_AVX2, 8, 2)):
         if all(features.get(name) for name in needed):
             return Machine(llvm.get_host_cpu_name(), features.flatten(), lanes, panel)
-    raise Obstacle("it needs a processor with AVX2 or AVX-512")
+    raise Unsupported("it needs a processor with AVX2 or AVX-512")
 
 
 def ffi_header() -> Path:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_bptt.engine.kernel.nodes import Node, Nodes, Obstacle, Pieces, Window, placed
+from jax_bptt.engine.kernel.nodes import Node, Nodes, Pieces, Unsupported, Window, placed
 
 
 class Outer(NamedTuple):
@@ -76,7 +76,7 @@ def multiply(nodes: Nodes, vector: Pieces, matrix: Matrix, width: int) -> list[N
         operands, windows = [], []
         for block in part(nodes, matrix, (0, start), (inner, stop)):
             if isinstance(block.content, Outer):
-                raise Obstacle("the step multiplies by a matrix that is not a weight")
+                raise Unsupported("the step multiplies by a matrix that is not a weight")
             for at, piece in placed(nodes.between(vector, block.row, block.row + block.height)):
                 operands.append(piece)
                 windows.append(block.content.moved(at, 0))

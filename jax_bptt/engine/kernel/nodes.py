@@ -16,7 +16,7 @@ _IN_MEMORY = frozenset({"read", "state", "product"})
 _NOT_ELEMENTWISE = _IN_MEMORY | {"view", "reduce"}
 
 
-class Obstacle(Exception):
+class Unsupported(Exception):
     """The reason why a loop cannot be compiled."""
 
 
@@ -107,7 +107,7 @@ class Nodes:
         if key not in self._made:
             depth = 0 if op in _NOT_ELEMENTWISE else 1 + max((a.depth for a in args), default=0)
             if len(self._made) >= MOST_NODES or depth > MOST_DEPTH:
-                raise Obstacle("the step has too many operations")
+                raise Unsupported("the step has too many operations")
             self._made[key] = Node(*key, depth)
         return self._made[key]
 

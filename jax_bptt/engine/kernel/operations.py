@@ -16,7 +16,7 @@ class Buffer:
     """Memory for the rows of one chunk, a row every `stride` words, over some span of time.
 
     The rows of one step follow those of the step before, so a block is one matrix. A read
-    may run a vector past the end of a row, and every array of buffers ends in room for that.
+    may run a vector past the end of a row, and every array of buffers is padded for that.
     """
 
     name: str

@@ -38,17 +38,10 @@ def emit_unpack(frame: Frame, part: Index, work: OuterSum, totals: Pointer, apar
         copy = _Copy(lanes, transposes=window.across != 1, adds=True)
         stride = window.across if copy.transposes else window.down
         size = [work.height, b.least(vectors * lanes, work.width - column)]
+        size = size[::-1] if copy.transposes else size
         with b.loop(0, sharing.groups) as group:
             panel = totals + group * apart + work.total + column * work.height
-            b.shared(
-                _copy,
-                copy,
-                result,
-                stride,
-                panel,
-                vectors * lanes,
-                *size[:: -1 if copy.transposes else 1],
-            )
+            b.shared(_copy, copy, result, stride, panel, vectors * lanes, *size)
 
 
 def _copy(

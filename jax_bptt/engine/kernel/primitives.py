@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax_bptt.engine.graph import aval
 from jax_bptt.engine.kernel import matrices
 from jax_bptt.engine.kernel.matrices import Matrix
-from jax_bptt.engine.kernel.nodes import Nodes, Obstacle
+from jax_bptt.engine.kernel.nodes import Nodes, Unsupported
 
 DTYPES = ("float32", "int32", "bool")
 
@@ -36,7 +36,7 @@ REDUCTIONS = {
 }
 IDENTITIES = frozenset({"copy", "stop_gradient", "pvary", "name"})
 
-_Moves = tuple[Sequence[int], list[Callable[..., np.ndarray]]]
+_Layout = tuple[Sequence[int], list[Callable[..., np.ndarray]]]
 
 
 def _boxes(eqn: JaxprEqn) -> list[list[slice]]:
@@ -52,33 +52,33 @@ def _boxes(eqn: JaxprEqn) -> list[list[slice]]:
     ]
 
 
-def _cut(eqn: JaxprEqn) -> _Moves:
+def _cut(eqn: JaxprEqn) -> _Layout:
     shape, boxes = aval(eqn.invars[0]).shape, _boxes(eqn)
     axes = [i for box in boxes for i, n in enumerate(shape) if box[i] != slice(0, n, 1)]
     return axes, [lambda x, box=box: x[tuple(box)] for box in boxes]
 
 
-def _transpose(eqn: JaxprEqn) -> _Moves:
+def _transpose(eqn: JaxprEqn) -> _Layout:
     order = eqn.params["permutation"]
     return [i for i, axis in enumerate(order) if i != axis], [lambda x: x.transpose(order)]
 
 
-def _concatenate(eqn: JaxprEqn) -> _Moves:
+def _concatenate(eqn: JaxprEqn) -> _Layout:
     axis = eqn.params["dimension"]
     return [axis], [lambda *xs: np.concatenate(xs, axis)]
 
 
-def _stack(eqn: JaxprEqn) -> _Moves:
+def _stack(eqn: JaxprEqn) -> _Layout:
     axis = eqn.params["axis"]
     return [axis], [lambda *xs: np.stack(xs, axis)]
 
 
-def _unstack(eqn: JaxprEqn) -> _Moves:
+def _unstack(eqn: JaxprEqn) -> _Layout:
     axis = eqn.params["axis"]
     return [axis], [lambda x, i=i: np.asarray(x.take(i, axis)) for i in range(len(eqn.outvars))]
 
 
-def _reverse(eqn: JaxprEqn) -> _Moves:
+def _reverse(eqn: JaxprEqn) -> _Layout:
     axes = tuple(eqn.params["dimensions"])
     return axes, [lambda x: np.flip(x, axes)]
 
@@ -86,17 +86,17 @@ def _reverse(eqn: JaxprEqn) -> _Moves:
 def _margins(eqn: JaxprEqn) -> list[tuple[int, int]]:
     config = eqn.params["padding_config"]
     if any(between or min(low, high) < 0 for low, high, between in config):
-        raise Obstacle("it has no rule for interior or negative padding")
+        raise Unsupported("it has no rule for interior or negative padding")
     return [(low, high) for low, high, _ in config]
 
 
-def _pad(eqn: JaxprEqn) -> _Moves:
+def _pad(eqn: JaxprEqn) -> _Layout:
     margins = _margins(eqn)
     axes = [i for i, margin in enumerate(margins) if any(margin)]
     return axes, [lambda x, fill: np.pad(x, margins, constant_values=fill) if margins else x]
 
 
-MOVES: dict[str, Callable[[JaxprEqn], _Moves]] = {
+LAYOUT_RULES: dict[str, Callable[[JaxprEqn], _Layout]] = {
     "slice": _cut,
     "split": _cut,
     "transpose": _transpose,
@@ -112,7 +112,7 @@ MOVES: dict[str, Callable[[JaxprEqn], _Moves]] = {
 def _cut_matrix(nodes: Nodes, eqn: JaxprEqn, matrix: Matrix) -> list[Matrix]:
     boxes = _boxes(eqn)
     if any(side.step != 1 for box in boxes for side in box):
-        raise Obstacle("it has no rule for a strided slice of a matrix")
+        raise Unsupported("it has no rule for a strided slice of a matrix")
     return [matrices.part(nodes, matrix, (a.start, b.start), (a.stop, b.stop)) for a, b in boxes]
 
 
@@ -131,7 +131,7 @@ def _pad_matrix(nodes: Nodes, eqn: JaxprEqn, matrix: Matrix, zero: Any) -> list[
     return [matrices.shifted(matrix, *(low for low, _ in _margins(eqn)))]
 
 
-MATRIX_MOVES: dict[str, Callable[..., list[Matrix]]] = {
+MATRIX_LAYOUT_RULES: dict[str, Callable[..., list[Matrix]]] = {
     "slice": _cut_matrix,
     "split": _cut_matrix,
     "transpose": _transpose_matrix,

@@ -106,15 +106,15 @@ def _portions(work: Product, sharing: Sharing, rows: int) -> list[list[tuple[int
     machine = sharing.machine
     inner = sum(term.inner for term in work.terms)
     most = inner if rows <= 6 else _CACHED_WORDS // (rows + machine.panel * machine.lanes)
-    portions, room = [], 0
+    portions, remaining = [], 0
     for i, term in enumerate(work.terms):
         size = Cuts(term.inner, -(-term.inner // most)).large
         for first in range(0, term.inner, size):
             length = min(size, term.inner - first)
-            if length > room:
-                portions, room = [*portions, []], most + most // 4
+            if length > remaining:
+                portions, remaining = [*portions, []], most + most // 4
             portions[-1].append((i, first, length))
-            room -= length
+            remaining -= length
     return portions
 
 

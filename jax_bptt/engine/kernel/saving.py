@@ -39,10 +39,8 @@ def values(first: Loop, second: Loop) -> list[Saved]:
     def last_of(node: Node) -> Node:
         while len(readers[node]) == 1 and node not in kept:
             (reader,) = readers[node]
-            alike = reader.is_elementwise and (reader.width, reader.dtype) == (
-                node.width,
-                node.dtype,
-            )
+            alike = reader.is_elementwise and reader.width == node.width
+            alike &= reader.dtype == node.dtype
             if reader not in computed or not alike or reader in compared:
                 break
             node = reader

@@ -1,4 +1,4 @@
-"""From a step's equations to nodes. What has no rule here is an `Obstacle`."""
+"""From a step's equations to nodes. What has no rule here is an `Unsupported`."""
 
 import functools
 import itertools
@@ -13,13 +13,13 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax_bptt.engine.graph import CALLS, Atom, Graph, aval, called, is_sharded, opened
 from jax_bptt.engine.kernel import matrices
 from jax_bptt.engine.kernel.matrices import Matrix
-from jax_bptt.engine.kernel.nodes import Array, Node, Nodes, Obstacle, is_zero
+from jax_bptt.engine.kernel.nodes import Array, Node, Nodes, Unsupported, is_zero
 from jax_bptt.engine.kernel.primitives import (
     DTYPES,
     ELEMENTWISE,
     IDENTITIES,
-    MATRIX_MOVES,
-    MOVES,
+    LAYOUT_RULES,
+    MATRIX_LAYOUT_RULES,
     REDUCTIONS,
 )
 from jax_bptt.engine.kernel.values import MOST_PIECES, Kind, Shape, Value, broadcast, rearranged
@@ -41,7 +41,7 @@ class Translator:
         """An operand of the loop, which has time on `axis` if it has any."""
         shape, kind = self._layout(variable)
         if axis == 1 and shape[0] != 1:
-            raise Obstacle("the inputs do not have the state's rows")
+            raise Unsupported("the inputs do not have the state's rows")
         array = Array(name, math.prod(shape), _dtype(variable), kind is Kind.ROWS, axis)
         weights = name if axis is None and len(shape) == 2 and array.dtype == "float32" else None
         return Value([self.nodes.read(array)] if array.width else [], shape, kind, weights)
@@ -63,15 +63,15 @@ class Translator:
             _dtype(atom)
         name, operands = eqn.primitive.name, [self._look_up(known, a) for a in eqn.invars]
         if is_sharded(eqn):
-            raise Obstacle("the step's arrays are sharded in their types")
+            raise Unsupported("the step's arrays are sharded in their types")
         if name in IDENTITIES:
             return operands
         if name in CALLS:
             return self._call(eqn, operands)
         if name == "dot_general":
             return [self._product(eqn, *operands)]
-        if name in MATRIX_MOVES and _are_matrices(operands):
-            return self._move_matrices(eqn, operands)
+        if name in MATRIX_LAYOUT_RULES and _are_matrices(operands):
+            return self._rearrange_matrices(eqn, operands)
         if not all(isinstance(x, Value) for x in operands):
             return [self._add_matrices(eqn, operands)]
         if name in ELEMENTWISE:
@@ -82,9 +82,9 @@ class Translator:
             return [self._broadcast(eqn, *operands)]
         if name == "squeeze" or (name == "reshape" and eqn.params["dimensions"] is None):
             return [self._reshape(eqn, *operands)]
-        if name in MOVES:
-            return self._move(eqn, operands)
-        raise Obstacle(f"it has no rule for {name}")
+        if name in LAYOUT_RULES:
+            return self._rearrange(eqn, operands)
+        raise Unsupported(f"it has no rule for {name}")
 
     def _layout(self, variable: Var) -> tuple[Shape, Kind]:
         shape = aval(variable).shape
@@ -95,10 +95,10 @@ class Translator:
     def _look_up(self, known: Known, atom: Atom) -> Any:
         if not isinstance(atom, Literal):
             if atom not in known:
-                raise Obstacle(f"the step reads {aval(atom).str_short()}, which it cannot hold")
+                raise Unsupported(f"the step reads {aval(atom).str_short()}, which it cannot hold")
             return known[atom]
         if aval(atom).shape:
-            raise Obstacle("the step has an array as a literal")
+            raise Unsupported("the step has an array as a literal")
         kind = Kind.ROWS if self.rows == 1 else Kind.SAME
         return Value([self.nodes.constant(atom.val, _dtype(atom))], (), kind)
 
@@ -108,17 +108,17 @@ class Translator:
     def _call(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         jaxpr, consts = opened(called(eqn))
         if len(consts):
-            raise Obstacle(f"a {eqn.primitive.name} in the step closes over arrays")
+            raise Unsupported(f"a {eqn.primitive.name} in the step closes over arrays")
         return self.run(jaxpr.eqns, dict(zip(jaxpr.invars, operands, strict=True)), jaxpr.outvars)
 
     def _elementwise(self, eqn: JaxprEqn, operands: list[Value]) -> Value:
         name, dtype, given = eqn.primitive.name, _dtype(eqn.outvars[0]), _dtype(eqn.invars[-1])
         if given not in ELEMENTWISE[name]:
-            raise Obstacle(f"it has no rule for {name} of {given}")
+            raise Unsupported(f"it has no rule for {name} of {given}")
         if name == "convert_element_type" and dtype == given:
             return operands[0]
         if name == "select_n" and (len(operands), _dtype(eqn.invars[0])) != (3, "bool"):
-            raise Obstacle("it has no rule for select_n by an integer")
+            raise Unsupported("it has no rule for select_n by an integer")
         kind = self._common_kind(name, operands)
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         vectors = [broadcast(self.nodes, x, shape).pieces for x in operands]
@@ -160,9 +160,9 @@ class Translator:
             shape = (shape[0] // self.rows, *shape[1:])
         return Value(x.pieces, shape, x.kind)
 
-    def _move(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def _rearrange(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         name, kind = eqn.primitive.name, operands[0].kind
-        axes, moves = MOVES[name](eqn)
+        axes, rearranges = LAYOUT_RULES[name](eqn)
 
         def fits(x: Value) -> bool:
             """A number to pad with is of another kind, but a sum takes none but zero."""
@@ -171,7 +171,7 @@ class Translator:
 
         if not all(map(fits, operands)) or (self._has_row_axis(operands[0]) and 0 in axes):
             raise _mixes_rows(name)
-        return [rearranged(self.nodes, operands, move, kind) for move in moves]
+        return [rearranged(self.nodes, operands, rearrange, kind) for rearrange in rearranges]
 
     def _reduce(self, eqn: JaxprEqn, x: Value) -> Value:
         name, dtype, axes = eqn.primitive.name, _dtype(eqn.invars[0]), list(eqn.params["axes"])
@@ -186,7 +186,7 @@ class Translator:
         if op == "add" and not size:
             return broadcast(self.nodes, Value([self.nodes.constant(0, dtype)], (), kind), shape)
         if dtype not in ELEMENTWISE[op] or not size or min(count, size) > MOST_PIECES:
-            raise Obstacle(f"it has no rule for {name} of {aval(eqn.invars[0]).str_short()}")
+            raise Unsupported(f"it has no rule for {name} of {aval(eqn.invars[0]).str_short()}")
 
         def combine(parts: Sequence[Node]) -> Node:
             return functools.reduce(lambda a, b: self.nodes.elementwise(op, [a, b], dtype), parts)
@@ -208,7 +208,7 @@ class Translator:
         (left, right), batch = eqn.params["dimension_numbers"]
         types = [aval(a) for a in [*eqn.invars, *eqn.outvars]]
         if isinstance(eqn.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset):
-            raise Obstacle(f"it has no products of precision {eqn.params['precision']}")
+            raise Unsupported(f"it has no products of precision {eqn.params['precision']}")
         plain = not batch[0] and all(t.ndim == 2 and t.dtype == np.float32 for t in types)
         if plain and isinstance(lhs, Value) and lhs.kind is Kind.ROWS:
             if left[0] == 1 and _are_matrices([rhs]):
@@ -218,24 +218,24 @@ class Translator:
                 return Value([*itertools.chain(*each)], (lhs.shape[0], width), Kind.ROWS)
             if left[0] == right[0] == 0 and isinstance(rhs, Value) and rhs.kind is Kind.ROWS:
                 return sum(map(matrices.outer, self._lines(lhs), self._lines(rhs)), ())
-        raise Obstacle("the step has a product that is not of its rows with a matrix of weights")
+        raise Unsupported("the step has a product that is not of its rows with a matrix of weights")
 
     def _lines(self, x: Value) -> list[list[Node]]:
         """The vectors that one row has of a matrix."""
         count, width = x.shape
         if count > _MOST_PRODUCTS:
-            raise Obstacle(f"the step multiplies more than {_MOST_PRODUCTS} vectors of one row")
+            raise Unsupported(f"the step multiplies more than {_MOST_PRODUCTS} vectors of one row")
         return [self.nodes.between(x.pieces, i * width, (i + 1) * width) for i in range(count)]
 
     def _add_matrices(self, eqn: JaxprEqn, operands: list[Any]) -> Matrix:
         if eqn.primitive.name not in ("add", "add_any") or not _are_matrices(operands):
-            raise Obstacle(f"it has no rule for {eqn.primitive.name} of a matrix")
+            raise Unsupported(f"it has no rule for {eqn.primitive.name} of a matrix")
         if len({aval(a).shape for a in eqn.invars}) > 1:
-            raise Obstacle("it has no rule for broadcasting a matrix")
+            raise Unsupported("it has no rule for broadcasting a matrix")
         return sum(map(_as_matrix, operands, eqn.invars), ())
 
-    def _move_matrices(self, eqn: JaxprEqn, operands: list[Any]) -> list[Matrix]:
-        rule: Callable[..., list[Matrix]] = MATRIX_MOVES[eqn.primitive.name]
+    def _rearrange_matrices(self, eqn: JaxprEqn, operands: list[Any]) -> list[Matrix]:
+        rule: Callable[..., list[Matrix]] = MATRIX_LAYOUT_RULES[eqn.primitive.name]
         return rule(self.nodes, eqn, *map(_as_matrix, operands, eqn.invars))
 
 
@@ -253,9 +253,9 @@ def _as_matrix(x: Value | Matrix, atom: Atom) -> Matrix:
 
 def _dtype(atom: Atom) -> str:
     if (name := str(aval(atom).dtype)) not in DTYPES:
-        raise Obstacle(f"it computes in float32, int32 and bool, and the step has {name}")
+        raise Unsupported(f"it computes in float32, int32 and bool, and the step has {name}")
     return name
 
 
-def _mixes_rows(name: str) -> Obstacle:
-    return Obstacle(f"the step's {name} mixes the rows of the batch")
+def _mixes_rows(name: str) -> Unsupported:
+    return Unsupported(f"the step's {name} mixes the rows of the batch")

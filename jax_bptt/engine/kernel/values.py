@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_bptt.engine.kernel.nodes import Node, Nodes, Obstacle, Pieces
+from jax_bptt.engine.kernel.nodes import Node, Nodes, Pieces, Unsupported
 
 MOST_PIECES = 64
 Shape = tuple[int, ...]
@@ -31,15 +31,15 @@ class Value(NamedTuple):
 
 
 def rearranged(
-    nodes: Nodes, values: Sequence[Value], move: Callable[..., np.ndarray], kind: Kind
+    nodes: Nodes, values: Sequence[Value], rearrange: Callable[..., np.ndarray], kind: Kind
 ) -> Value:
-    """What `move`, a NumPy function that only moves entries, makes of the values.
+    """What `rearrange`, a NumPy function that only moves entries, makes of the values.
 
     It is run on the entries' positions, and each run of positions becomes a piece.
     """
     sizes = [math.prod(value.shape) for value in values]
     positions = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    moved = move(*(x.reshape(value.shape) for x, value in zip(positions, values)))
+    moved = rearrange(*(x.reshape(value.shape) for x, value in zip(positions, values)))
     source = [piece for value in values for piece in value.pieces]
     return Value(_gathered(nodes, source, moved.ravel()), moved.shape, kind)
 
@@ -68,5 +68,5 @@ def _gathered(nodes: Nodes, source: Pieces, positions: np.ndarray) -> list[Node]
         pieces += run if stride else [nodes.spread(run[0], count)]
         positions = positions[count:]
         if len(pieces) > MOST_PIECES:
-            raise Obstacle(f"the step cuts an array into more than {MOST_PIECES} pieces")
+            raise Unsupported(f"the step cuts an array into more than {MOST_PIECES} pieces")
     return pieces

@@ -14,7 +14,7 @@ from jax_bptt.layers.contexts import State, shape_of
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.shapes import size_of
 from jax_bptt.network.sharding import Devices, replicate
-from jax_bptt.training.data.intake import Intake, NetworkIntake, located
+from jax_bptt.training.data.checker import Checker, NetworkChecker, located
 from jax_bptt.training.data.order import Order
 from jax_bptt.training.data.padding import over_time, padded
 from jax_bptt.training.optimizers import select
@@ -79,14 +79,14 @@ class Shuffled(Feed):
     """The rows of checked data, in an `Order`."""
 
     def __init__(
-        self, intake: Intake, data: tuple[Any, State], order: Order, mesh: Devices
+        self, checker: Checker, data: tuple[Any, State], order: Order, mesh: Devices
     ) -> None:
-        batch, steps = data[0], intake.shape(data[0])[1]
+        batch, steps = data[0], checker.shape(data[0])[1]
         self._data, self._order = replicate(mesh, data), order
         self.rows, self.per_pass, self.size = order.size, order.per_pass, order.size * steps
         self.is_constant, self._cuts = order.per_pass == 1, []
-        if isinstance(intake, NetworkIntake) and batch.lengths is not None:
-            self._cuts, self._has_time = _cuts(batch.lengths, steps, self.rows), intake.has_time
+        if isinstance(checker, NetworkChecker) and batch.lengths is not None:
+            self._cuts, self._has_time = _cuts(batch.lengths, steps, self.rows), checker.has_time
 
     def pieces(self, step: int, count: int, is_busy: Callable[[], bool]) -> Iterator[Piece]:
         yield self._piece(step, count)
@@ -141,15 +141,15 @@ def _cuts(lengths: Any, steps: int, rows: int) -> list[int]:
 class StreamPlan:
     """All rows in order, so many steps at a time, with the state carried. Then again."""
 
-    def __init__(self, intake: NetworkIntake, batch: Batch, chunk: int) -> None:
-        model, (rows, steps) = intake.model, shape_of(batch.inputs)
+    def __init__(self, checker: NetworkChecker, batch: Batch, chunk: int) -> None:
+        model, (rows, steps) = checker.model, shape_of(batch.inputs)
         for layer in model.layers:
             if layer.ends_time or not layer.is_causal:
                 raise ValueError(f"{layer} needs whole sequences, so it cannot train on a stream.")
         self.lengths = np.full(rows, steps, np.int32) if batch.lengths is None else batch.lengths
         self.chunk, self._steps = min(chunk, steps), min(max(int(self.lengths.max()), 1), steps)
         self.per_pass = -(-self._steps // self.chunk)
-        self.memory = model.initial_state(intake.params, rows, size_of(batch.inputs))
+        self.memory = model.initial_state(checker.params, rows, size_of(batch.inputs))
 
     def with_resets(self, batch: Batch, starts_afresh: bool) -> Batch:
         """A reset starts a pass from the layers' own state, and gives that its gradient."""
@@ -202,10 +202,10 @@ class Stream(Feed):
 class Generated(Feed):
     """A fresh batch from a jitted function of a key, which runs inside the loop."""
 
-    def __init__(self, intake: Intake, function: Any, key: Array, mesh: Devices) -> None:
-        self._intake, self.function, self.key, self._mesh = intake, function, key, mesh
+    def __init__(self, checker: Checker, function: Any, key: Array, mesh: Devices) -> None:
+        self._checker, self.function, self.key, self._mesh = checker, function, key, mesh
         self._example = self._checked(0)
-        self.rows, steps = intake.shape(self._example)
+        self.rows, steps = checker.shape(self._example)
         self.size = self.rows * steps
 
     def again(self, step: int) -> Any:
@@ -221,8 +221,8 @@ class Generated(Feed):
         self._checked(step)
 
     def _made(self, key: Array, step: Any) -> tuple[Any, State]:
-        batch = self._intake.arrays(self.function(jax.random.fold_in(key, step)))
-        return self._intake.checked(batch, self._intake.state)
+        batch = self._checker.arrays(self.function(jax.random.fold_in(key, step)))
+        return self._checker.checked(batch, self._checker.state)
 
     def _checked(self, step: int) -> Any:
         with located(f"In the batch made for step {step}"):

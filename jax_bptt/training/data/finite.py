@@ -71,7 +71,7 @@ def _nan_test(model: Network, structure: Any, *sizes: int) -> Callable[[int, int
     types = jax.tree.leaves(input_types(model, size, jnp.result_type(float)))
 
     @jax.jit
-    def is_sound(inputs: Any) -> Any:
+    def is_finite(inputs: Any) -> Any:
         def total(params: Params) -> Any:
             outputs, state, _ = trial(model, params, inputs)
             return to_vector((outputs, state)).sum()
@@ -82,6 +82,6 @@ def _nan_test(model: Network, structure: Any, *sizes: int) -> Callable[[int, int
     def is_harmless(leaf: int, feature: int) -> bool:
         inputs = [np.full(x.shape, is_inexact(x), x.dtype) for x in types]
         inputs[leaf][..., feature] = np.nan
-        return bool(is_sound(structure.unflatten(inputs)))
+        return bool(is_finite(structure.unflatten(inputs)))
 
     return is_harmless

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_bptt.layers.contexts import State
+from jax_bptt.training.data.checker import Checker, NetworkChecker, located
 from jax_bptt.training.data.feeds import Feed, Piece, StreamPlan, Update
-from jax_bptt.training.data.intake import Intake, NetworkIntake, located
 from jax_bptt.training.data.mapped import take
 from jax_bptt.training.data.order import Order
 from jax_bptt.training.data.padding import padded, time_slice
@@ -82,12 +82,12 @@ class Loaded(Feed):
 
     is_eager = False
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake, self._stacks, self._known = intake, Stacks(), dict[Any, Any]()
+    def __init__(self, checker: Checker) -> None:
+        self._checker, self._stacks, self._known = checker, Stacks(), dict[Any, Any]()
         self._clock = _Clock()
         self._latest = self._checked(0, *self._read(0))
         self._example = self._latest[0]
-        self.rows, steps = intake.shape(self._example)
+        self.rows, steps = checker.shape(self._example)
         self.size = self.rows * steps
 
     @abc.abstractmethod
@@ -105,10 +105,10 @@ class Loaded(Feed):
     def pieces(self, step: int, count: int, is_busy: Callable[[], bool]) -> Iterator[Piece]:
         for held in self._groups(range(step, step + count), is_busy):
             arrays = held.stack.arrays, np.int32(held.slot - held.steps.start)
-            sound, error = self._sound(held)
-            if sound:
-                self._latest = held.stack.at(held.slot + sound - 1)
-                yield Piece(arrays, sound)
+            valid, error = self._count_valid(held)
+            if valid:
+                self._latest = held.stack.at(held.slot + valid - 1)
+                yield Piece(arrays, valid)
             if error:
                 raise error
 
@@ -124,7 +124,7 @@ class Loaded(Feed):
                 empty = _Held(stack, stack.count - 1, range(step, step), True)
                 waiting[:] = [(waiting[0] if waiting else empty).with_next(is_checked)]
                 is_last = step == steps[-1] or clock.is_late
-                is_full = is_last or self.is_eager or stack.count == stack.room
+                is_full = is_last or self.is_eager or stack.count == stack.capacity
                 if is_full or (clock.is_due and not is_busy()):
                     yield waiting.pop()
                     clock.has_sent()
@@ -147,10 +147,10 @@ class Loaded(Feed):
             self._known[given.kind] = checked.kind
         return self._stacks.add(checked), True
 
-    def _sound(self, held: _Held) -> tuple[int, ValueError | None]:
+    def _count_valid(self, held: _Held) -> tuple[int, ValueError | None]:
         """The number of batches before the first that has bad values, and its error."""
         stack, slot, steps, is_checked = held
-        if is_checked or self._intake.are_sound(stack.at(slice(slot, slot + len(steps)))[0]):
+        if is_checked or self._checker.are_valid(stack.at(slice(slot, slot + len(steps)))[0]):
             return len(steps), None
         for i, step in enumerate(steps):
             try:
@@ -177,15 +177,15 @@ class FromReader(Loaded):
     """A loader's batches, or those of a function that is not jitted.
 
     Args:
-        intake: their checks.
+        checker: their checks.
         reader: their source.
         pauses: whether something may happen at the end of each pass.
     """
 
-    def __init__(self, intake: Intake, reader: Reader, pauses: bool) -> None:
+    def __init__(self, checker: Checker, reader: Reader, pauses: bool) -> None:
         self.reader, self._pauses, self.is_eager = reader, pauses, isinstance(reader, Calls)
         self.per_pass = min(reader.length, self.per_pass) or self.per_pass
-        super().__init__(intake)
+        super().__init__(checker)
         # A run with a checkpoint reads these early, and one without must draw the same numbers.
         for step in range(1, FIRST_STEPS + 1):
             reader.look_ahead(step, BaseException)
@@ -194,12 +194,12 @@ class FromReader(Loaded):
         return self.reader.ends_pass(step)
 
     def _read(self, step: int) -> tuple[Any, State]:
-        return self.reader.read(step), self._intake.state
+        return self.reader.read(step), self._checker.state
 
     def _checked(self, step: int, batch: Any, state: State) -> tuple[Any, State]:
         with located(f"In {self.reader.position(step)}"):
-            batch, state = self._intake.checked(batch, state)
-        return self._intake.padded(batch, state, self.reader.is_last(step), step)
+            batch, state = self._checker.checked(batch, state)
+        return self._checker.padded(batch, state, self.reader.is_last(step), step)
 
     def _goes_on(self, step: int, is_last: bool) -> bool:
         self.reader.look_ahead(step)
@@ -211,21 +211,23 @@ class FromReader(Loaded):
 class MappedRows(Loaded):
     """The batches that `Shuffled` would give, read from the arrays as they are needed."""
 
-    def __init__(self, intake: Intake, data: tuple[Any, State], order: Order) -> None:
+    def __init__(self, checker: Checker, data: tuple[Any, State], order: Order) -> None:
         self._order, self.per_pass = order, order.per_pass
         self._rows = functools.lru_cache(1)(functools.partial(_shuffled_rows, data, order))
-        super().__init__(intake)
+        super().__init__(checker)
 
     def _read(self, step: int) -> tuple[Any, State]:
         return self._rows(step)
 
     def _checked(self, step: int, batch: Any, state: State) -> tuple[Any, State]:
         try:
-            return self._intake.checked(batch, state)
+            return self._checker.checked(batch, state)
         except ValueError:
             for i, row in enumerate(self._order.rows(step, 1)[0]):
                 with located(f"In row {row} of data, taken as a batch of its own"):
-                    self._intake.checked(*jax.tree.map(lambda x, i=i: x[i : i + 1], (batch, state)))
+                    self._checker.checked(
+                        *jax.tree.map(lambda x, i=i: x[i : i + 1], (batch, state))
+                    )
             raise
 
     def _goes_on(self, step: int, is_last: bool) -> bool:
@@ -241,11 +243,11 @@ def _shuffled_rows(data: Any, order: Order, step: int) -> Any:
 class MappedStream(Loaded):
     """The batches that `Stream` would give, read in the same way."""
 
-    def __init__(self, intake: NetworkIntake, data: tuple[Any, State], chunk: int) -> None:
-        self._plan = StreamPlan(intake, data[0], chunk)
+    def __init__(self, checker: NetworkChecker, data: tuple[Any, State], chunk: int) -> None:
+        self._plan = StreamPlan(checker, data[0], chunk)
         self._data = data[0]._replace(lengths=self._plan.lengths), data[1]
         self.per_pass, self.memory = self._plan.per_pass, self._plan.memory
-        super().__init__(intake)
+        super().__init__(checker)
 
     def remarks(self, steps: int) -> list[str]:
         return self._plan.remarks(steps)
@@ -258,7 +260,7 @@ class MappedStream(Loaded):
     def _checked(self, step: int, batch: Any, state: State) -> tuple[Any, State]:
         chunk = self._plan.chunk
         with located(f"In data, counting from time step {step % self.per_pass * chunk}"):
-            batch, state = self._intake.checked(batch, state)
+            batch, state = self._checker.checked(batch, state)
         return padded(batch, len(self._plan.lengths), chunk, True), state
 
     def feed(self, update: Update, arrays: Any, step: Array, memory: Any) -> Any:

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jax_bptt.layers.contexts import Params, State
+from jax_bptt.layers.settings import checked_count
 from jax_bptt.network import shapes
 from jax_bptt.network.sharding import Devices, replicate
 from jax_bptt.training.data import sources
-from jax_bptt.training.data.intake import Intake, NetworkIntake, located
+from jax_bptt.training.data.checker import Checker, NetworkChecker, located
 from jax_bptt.training.data.mapped import is_mapped, take
 from jax_bptt.training.data.padding import time_slice
 from jax_bptt.training.data.reader import Reader
@@ -35,20 +36,20 @@ class Parts:
         source: the data as arrays, or the loader's `Reader`.
     """
 
-    def __init__(self, intake: Intake, data: Any, name: str, rows: int | None = None) -> None:
-        self._intake, self.name, self._kept = intake, name, None
+    def __init__(self, checker: Checker, data: Any, name: str, rows: int | None = None) -> None:
+        self._checker, self.name, self._kept = checker, name, None
         if rows is not None:
-            sources.require_count("batch_size", rows)
-        is_network = isinstance(intake, NetworkIntake)
+            checked_count("batch_size", rows)
+        is_network = isinstance(checker, NetworkChecker)
         if sources.is_loader(data, is_network):
             if rows is not None:
                 raise ValueError("batch_size divides arrays; a loader makes its own batches.")
-            self.source, self.shape = Reader(data, intake.arrays, name), None
+            self.source, self.shape = Reader(data, checker.arrays, name), None
             self._is_cut = False
         else:
-            self.source = sources.whole(data, intake.arrays, is_network, name)
-            self.shape = intake.shape(self.source)
-            self._size = _part_size(intake, self.source, rows)
+            self.source = sources.whole(data, checker.arrays, is_network, name)
+            self.shape = checker.shape(self.source)
+            self._size = _part_size(checker, self.source, rows)
             self._is_cut = self._size[1] < self.shape[1]
 
     def keep(self, mesh: Devices) -> None:
@@ -63,12 +64,12 @@ class Parts:
 
         A result is fetched only once the next part is under way.
         """
-        state, previous, intake = None, [], self._intake
+        state, previous, checker = None, [], self._checker
         for part in self._kept or self._parts():
             state = state if part.where[1].start else part.state
-            if state is None and self._is_cut and isinstance(intake, NetworkIntake):
-                rows, size = intake.shape(part.batch)[0], shapes.size_of(part.batch.inputs)
-                state = intake.model.initial_state(params, rows, size)
+            if state is None and self._is_cut and isinstance(checker, NetworkChecker):
+                rows, size = checker.shape(part.batch)[0], shapes.size_of(part.batch.inputs)
+                state = checker.model.initial_state(params, rows, size)
             found, state = function(part.batch, state)
             yield from ((x, np.asarray(y)) for x, y in previous)
             previous = [(part, found)]
@@ -78,23 +79,23 @@ class Parts:
         return self._read(self.source) if self.shape is None else self._divided(*self.shape)
 
     def _read(self, reader: Reader) -> Iterator[Part]:
-        first, intake = 0, self._intake
+        first, checker = 0, self._checker
         for step in reader.one_pass():
             with located(f"In {reader.position(step)}"):
-                batch, state = intake.checked(reader.read(step), intake.state)
-            rows, steps = intake.shape(batch)
+                batch, state = checker.checked(reader.read(step), checker.state)
+            rows, steps = checker.shape(batch)
             where = slice(first, first := first + rows), slice(0, steps)
-            yield Part(*intake.padded(batch, state, reader.is_last(step)), where)
+            yield Part(*checker.padded(batch, state, reader.is_last(step)), where)
 
     def _divided(self, total: int, steps: int) -> Iterator[Part]:
-        intake, (rows, chunk) = self._intake, self._size
+        checker, (rows, chunk) = self._checker, self._size
         if rows >= total and not self._is_cut:
             batch = jax.tree.map(lambda x: take(x, slice(None)) if is_mapped(x) else x, self.source)
             whole = slice(0, total), slice(0, steps)
-            yield Part(*intake.checked(batch, intake.state, self.name), whole)
+            yield Part(*checker.checked(batch, checker.state, self.name), whole)
             return
         data: Any = self.source
-        first_state = sources.state_of_rows(intake, data, self.name)
+        first_state = sources.state_of_rows(checker, data, self.name)
         for row, k in itertools.product(
             range(0, total, rows), range(0, max(steps, 1), max(chunk, 1))
         ):
@@ -105,19 +106,19 @@ class Parts:
             else:
                 batch = jax.tree.map(lambda x, rows=where[0]: take(x, rows), data)
             with located(f"In {self.name}, counting from row {row}" + f" and step {k}" * bool(k)):
-                batch, state = intake.checked(batch, state)
-            yield Part(*intake.padded(batch, state, False), where)
+                batch, state = checker.checked(batch, state)
+            yield Part(*checker.padded(batch, state, False), where)
 
 
-def _part_size(intake: Intake, data: Any, rows: int | None) -> tuple[int, int]:
+def _part_size(checker: Checker, data: Any, rows: int | None) -> tuple[int, int]:
     """The rows and the steps for which no layer's input has many more than `_NUMBERS`."""
-    (total, steps), leaves = intake.shape(data), jax.tree.leaves(data)
+    (total, steps), leaves = checker.shape(data), jax.tree.leaves(data)
     widths, is_causal = [x.size // max(total * steps, 1) for x in leaves], False
-    if isinstance(intake, NetworkIntake):
-        sizes = shapes.shapes_of(intake.model, shapes.size_of(data.inputs)).sizes
+    if isinstance(checker, NetworkChecker):
+        sizes = shapes.shapes_of(checker.model, shapes.size_of(data.inputs)).sizes
         widths += jax.tree.leaves(sizes[:-1])
-        is_causal = intake.model.is_causal and intake.has_time
-    room = _NUMBERS // max([_LEAST_WIDTH, *widths])
-    most = rows or max(room // max(steps, 1), _LEAST_ROWS if is_causal else 1)
+        is_causal = checker.model.is_causal and checker.has_time
+    budget = _NUMBERS // max([_LEAST_WIDTH, *widths])
+    most = rows or max(budget // max(steps, 1), _LEAST_ROWS if is_causal else 1)
     most = min(most, max(total, 1))
-    return most, min(max(room // most, _LEAST_STEPS), steps) if is_causal else steps
+    return most, min(max(budget // most, _LEAST_STEPS), steps) if is_causal else steps

@@ -12,19 +12,14 @@ from jax_bptt.layers.contexts import State
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.sharding import Devices
 from jax_bptt.training.data import feeds, loaded
+from jax_bptt.training.data.checker import Checker, NetworkChecker, for_rows
 from jax_bptt.training.data.finite import require_targets
-from jax_bptt.training.data.intake import Intake, NetworkIntake, for_rows
 from jax_bptt.training.data.mapped import Windows, is_mapped
 from jax_bptt.training.data.order import Order
 from jax_bptt.training.data.padding import timed
 from jax_bptt.training.data.reader import Calls, Reader
 
 MOST_MAPPED_BYTES = 2**32
-
-
-def require_count(name: str, n: Any, least: int = 1) -> None:
-    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least:
-        raise ValueError(f"{name} must be a whole number of {least} or more, but got {n!r}.")
 
 
 def is_loader(data: Any, is_for_network: bool) -> bool:
@@ -82,7 +77,7 @@ def first_batch(source: Any, arrays: Callable[[Any], Any], key: Array) -> Any:
 
 def feed_of(
     source: Any,
-    intake: Intake,
+    checker: Checker,
     key: Array,
     mesh: Devices,
     rows: int | None,
@@ -96,47 +91,47 @@ def feed_of(
                 "batch_size and stream divide a Batch; a loader or a function makes its own."
             )
         if isinstance(source, Reader):
-            return loaded.FromReader(intake, source, pauses)
-        return feeds.Generated(intake, source, key, mesh)
+            return loaded.FromReader(checker, source, pauses)
+        return feeds.Generated(checker, source, key, mesh)
     if rows and stream:
         raise ValueError("A stream takes all rows at every step, so it has no batch_size.")
-    total = intake.shape(source)[0]
+    total = checker.shape(source)[0]
     if (rows or stream) and is_mapped(source):
-        data = source, state_of_rows(intake, source, "data")
-        if stream and isinstance(intake, NetworkIntake):
-            return loaded.MappedStream(intake, data, stream)
+        data = source, state_of_rows(checker, source, "data")
+        if stream and isinstance(checker, NetworkChecker):
+            return loaded.MappedStream(checker, data, stream)
         overlap = any(isinstance(x, Windows) and x.overlap for x in jax.tree.leaves(source))
-        return loaded.MappedRows(intake, data, Order(total, rows, key, overlap))
-    data = _checked_whole(intake, source)
-    if stream and isinstance(intake, NetworkIntake):
-        return feeds.Stream(feeds.StreamPlan(intake, data[0], stream), data, mesh)
-    if rows and not isinstance(intake, NetworkIntake):  # A network's own checks cover this.
-        state_of_rows(intake, source, "data")
-    return feeds.Shuffled(intake, data, Order(total, rows, key), mesh)
+        return loaded.MappedRows(checker, data, Order(total, rows, key, overlap))
+    data = _checked_whole(checker, source)
+    if stream and isinstance(checker, NetworkChecker):
+        return feeds.Stream(feeds.StreamPlan(checker, data[0], stream), data, mesh)
+    if rows and not isinstance(checker, NetworkChecker):  # A network's own checks cover this.
+        state_of_rows(checker, source, "data")
+    return feeds.Shuffled(checker, data, Order(total, rows, key), mesh)
 
 
-def _checked_whole(intake: Intake, batch: Any) -> tuple[Any, State]:
+def _checked_whole(checker: Checker, batch: Any) -> tuple[Any, State]:
     size = sum(x.nbytes for x in jax.tree.leaves(batch) if is_mapped(x))
     if size > MOST_MAPPED_BYTES:
         raise ValueError(
             f"Every step would take all {size / 2**30:.0f} GiB of data. Give batch_size= or "
             "stream=, so that they are read a part at a time."
         )
-    if not intake.shape(batch)[0]:
+    if not checker.shape(batch)[0]:
         raise ValueError("data is empty: it has no rows.")
-    data = intake.checked(batch, intake.state, "data")
-    if isinstance(intake, NetworkIntake):
-        require_targets(data[0], "data", intake.has_time)
+    data = checker.checked(batch, checker.state, "data")
+    if isinstance(checker, NetworkChecker):
+        require_targets(data[0], "data", checker.has_time)
     return data
 
 
-def state_of_rows(intake: Intake, batch: Any, name: str) -> State:
+def state_of_rows(checker: Checker, batch: Any, name: str) -> State:
     """The state for each row of a data set, whose arrays must all have its rows and steps."""
-    rows, steps = intake.shape(batch)
-    state = jax.tree.map(np.asarray, for_rows(intake.state, rows))
+    rows, steps = checker.shape(batch)
+    state = jax.tree.map(np.asarray, for_rows(checker.state, rows))
     if not rows:
         raise ValueError(f"{name} is empty: it has no rows.")
-    fields = timed(intake.has_time) if isinstance(intake, NetworkIntake) else ()
+    fields = timed(checker.has_time) if isinstance(checker, NetworkChecker) else ()
     for owner, tree in (name, batch), ("state", state):
         for path, x in jax.tree.leaves_with_path(tree):
             has_steps = owner == name and fields and path[0].name in fields

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-IN_FLIGHT = 2
+MOST_PENDING = 2
 """The most dispatches that may be unfinished while batches are read."""
 
 _MOST_BATCHES, _MOST_OPEN = 64, 32
@@ -39,15 +39,15 @@ class Flat(NamedTuple):
 
 
 class Stack:
-    """Room for several batches. A device may read the first while later ones are added."""
+    """A buffer for several batches. A device may read the first while later ones are added."""
 
     def __init__(self, kind: tuple[Any, ...]) -> None:
         types = [(shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in kind[1:]]
         size = max(sum(math.prod(shape) * dtype.itemsize for shape, dtype in types), 1)
         # An accelerator is sent the whole stack, even for one of its batches.
         most = 2**23 if jax.default_backend() == "cpu" else 2**20
-        self.kind, self.room, self.count = kind, min(max(most // size, 1), _MOST_BATCHES), 0
-        self._leaves = [_aligned((self.room, *shape), dtype) for shape, dtype in types]
+        self.kind, self.capacity, self.count = kind, min(max(most // size, 1), _MOST_BATCHES), 0
+        self._leaves = [_aligned((self.capacity, *shape), dtype) for shape, dtype in types]
         self.arrays = kind[0].unflatten(self._leaves)
 
     def add(self, leaves: list[Any]) -> None:
@@ -61,7 +61,7 @@ class Stack:
 
 
 class Stacks:
-    """One stack that has room for each recent kind of batch.
+    """One stack that is not yet full for each recent kind of batch.
 
     A full one must be dispatched at once. Its memory is used again when that dispatch has
     ended, because fresh pages cost several times as much as the copy into them.
@@ -76,14 +76,14 @@ class Stacks:
         stack.add(batch.leaves)
         if len(self._open) == _MOST_OPEN:
             self._open.clear()
-        if stack.count < stack.room:
+        if stack.count < stack.capacity:
             self._open[batch.kind] = stack
         else:
             self._full.append(stack)
         return stack
 
     def _empty(self, kind: tuple[Any, ...]) -> Stack:
-        while len(self._full) > IN_FLIGHT:
+        while len(self._full) > MOST_PENDING:
             if (stack := self._full.popleft()).kind == kind:
                 stack.count = 0
                 return stack

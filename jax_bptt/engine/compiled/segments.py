@@ -1,4 +1,4 @@
-"""The kernel with XLA's work before and after it, over all steps or a stretch at a time."""
+"""The kernel with XLA's work before and after it, over all steps or a segment at a time."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -10,14 +10,14 @@ from jax import Array, lax
 from jax.extend.core import Var
 
 from jax_bptt.engine import plan
-from jax_bptt.engine.blocks import Blocks, Series, room, zeros
+from jax_bptt.engine.blocks import Blocks, Series, allocate, zeros
 from jax_bptt.engine.compiled.division import divide
 from jax_bptt.engine.compiled.native import Native, Translated
 from jax_bptt.engine.compiled.totals import totals
 from jax_bptt.engine.derivative import Passes, Solver, solve
 from jax_bptt.engine.graph import size_in_bytes
 from jax_bptt.engine.kernel.machine import Machine
-from jax_bptt.engine.kernel.nodes import Obstacle
+from jax_bptt.engine.kernel.nodes import Unsupported
 from jax_bptt.engine.plan import Options
 from jax_bptt.engine.recurrence import Arrays, Recurrence
 from jax_bptt.engine.tracing import Step
@@ -26,18 +26,18 @@ from jax_bptt.engine.tracing import Step
 def solve_by_kernel(
     machine: Machine, for_gradient: bool, step: Step, x0: Arrays, u: Arrays, options: Options
 ) -> Arrays:
-    """The leaves of x(K), then those of y(1..K), or else an `Obstacle`."""
+    """The leaves of x(K), then those of y(1..K), or else an `Unsupported`."""
     whole, w = Recurrence.of(step, len(x0), options), list(step.fixed.values())
     translated = Translated(divide(whole), machine)
     widest = max((node.width for node in translated.forward.nodes()), default=1)
     if options.kernel == "auto" and plan.scan_is_faster(translated.forward.rows, widest):
-        raise Obstacle("a scan is faster")
+        raise Unsupported("a scan is faster")
     state_bytes, outer_bytes = size_in_bytes(whole.state), translated.division.outer_bytes
-    size = plan.stretch(options, state_bytes, outer_bytes, for_gradient)
+    size = plan.segment(options, state_bytes, outer_bytes, for_gradient)
     if size >= options.steps:
         return _run(whole, translated, options.steps, w, x0, u)
     whole = Recurrence.of(step, len(x0), options._replace(checkpoint=True))
-    return solve(_Stretches(whole, translated, Blocks(options.steps, size)), w, x0, u)
+    return solve(_Segments(whole, translated, Blocks(options.steps, size)), w, x0, u)
 
 
 def _run(
@@ -64,8 +64,8 @@ def _run(
     return [*results[: len(x0)], *(done[v] for v in whole.outputs)]
 
 
-class _Stretches(Solver):
-    """Only the first state of each stretch is saved. The adjoint runs the stretch again."""
+class _Segments(Solver):
+    """Only the first state of each segment is saved. The adjoint runs the segment again."""
 
     def __init__(self, whole: Recurrence, translated: Translated, blocks: Blocks) -> None:
         super().__init__(whole)
@@ -74,9 +74,9 @@ class _Stretches(Solver):
     def run(self, w: Arrays, x0: Arrays, u: Arrays) -> Arrays:
         return self._forward([], w, x0, u)[0]
 
-    def passes(self, by: Sequence[Var]) -> Passes:
+    def passes(self, wrt: Sequence[Var]) -> Passes:
         forward = functools.partial(self._forward, self.recurrence.state)
-        return Passes(forward, functools.partial(self._backward, by))
+        return Passes(forward, functools.partial(self._backward, wrt))
 
     def _forward(
         self, saved: Sequence[Var], w: Arrays, x0: Arrays, u: Arrays
@@ -93,13 +93,15 @@ class _Stretches(Solver):
             return results[: len(x)], y, starts
 
         outputs = self.recurrence.outputs
-        y = [zeros(v) if options.total else room(v, blocks.steps, options.axis) for v in outputs]
-        x, y, starts = blocks.fold(block, (x0, y, [room(v, blocks.number) for v in saved]))
+        y = [
+            zeros(v) if options.total else allocate(v, blocks.steps, options.axis) for v in outputs
+        ]
+        x, y, starts = blocks.fold(block, (x0, y, [allocate(v, blocks.number) for v in saved]))
         return [*x, *y], starts
 
     def _backward(
         self,
-        by: Sequence[Var],
+        wrt: Sequence[Var],
         w: Arrays,
         x0: Arrays,
         u: Arrays,
@@ -107,14 +109,14 @@ class _Stretches(Solver):
         seeds: dict[int, Array],
     ) -> Arrays:
         whole, blocks, options = self.recurrence, self._blocks, self.recurrence.options
-        varied, dy = self._varied(by, seeds), {i: s for i, s in seeds.items() if i >= len(x0)}
+        varied, dy = self._varied(wrt, seeds), {i: s for i, s in seeds.items() if i >= len(x0)}
         leaves = [i for i, v in enumerate(whole.state) if v in varied]
         given = dict(zip(whole.arguments, [*w, *x0, *u]))
 
         def block(steps: int, first: Any, gradient: Arrays) -> Arrays:
             now = given | {v: self._part(given[v], first, steps) for v in whole.inputs}
             now |= {v: Series(a).at(first // blocks.size) for v, a in zip(whole.state, starts)}
-            run = self._stretch(steps, now, varied, [*leaves, *dy])
+            run = self._segment(steps, now, varied, [*leaves, *dy])
             _, pull_back = jax.vjp(run, *(now[v] for v in varied))
             own = [s if options.total else self._part(s, first, steps) for s in dy.values()]
 
@@ -128,19 +130,19 @@ class _Stretches(Solver):
         last = {whole.state[i]: seed for i, seed in seeds.items() if i < len(x0)}
         gradient = [last[v] if v in last else jnp.zeros_like(given[v]) for v in varied]
         found = dict(zip(varied, blocks.fold(block, gradient, reverse=True)))
-        return [found[v] if v in found else jnp.zeros_like(given[v]) for v in by]
+        return [found[v] if v in found else jnp.zeros_like(given[v]) for v in wrt]
 
-    def _varied(self, by: Sequence[Var], seeded: Iterable[int]) -> list[Var]:
-        """What a stretch is differentiated by, with the leaves of the state first."""
+    def _varied(self, wrt: Sequence[Var], seeded: Iterable[int]) -> list[Var]:
+        """What a segment is differentiated by, with the leaves of the state first."""
         whole = self.recurrence
-        active, leaves = whole.between(by, seeded)
-        others = [v for v in by if v in active and v not in whole.state]
+        active, leaves = whole.between(wrt, seeded)
+        others = [v for v in wrt if v in active and v not in whole.state]
         return [*(whole.state[i] for i in leaves), *others]
 
-    def _stretch(
+    def _segment(
         self, steps: int, given: dict[Var, Array], varied: Sequence[Var], wanted: Sequence[int]
     ) -> Any:
-        """Some results of one stretch, as a function of what is varied."""
+        """Some results of one segment, as a function of what is varied."""
         whole = self.recurrence
 
         def run(*values: Array) -> Arrays:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jax_bptt.engine.precision import working_dtype
 from jax_bptt.layers.contexts import Params, State, shape_of
@@ -80,7 +81,7 @@ def located(position: str) -> Iterator[None]:
         raise ValueError(f"{position}: {error}" if position else str(error)) from None
 
 
-class NetworkIntake:
+class NetworkChecker:
     """The checks of one source's batches. Whatever they have in common is looked at once.
 
     Args:
@@ -98,7 +99,7 @@ class NetworkIntake:
         self._checks = {name: scoring.target_check(f) for name, f in readers.items()}
         self._padding, self._first = Padding(self.has_time), None
         self._largest = float(jnp.finfo(working_dtype(params)).max)
-        self._weights = sum(np.size(x) for x in jax.tree.leaves(params))
+        self._weights = optax.tree.size(params)
 
     def arrays(self, batch: Any) -> Batch:
         return network_arrays(self.model, batch)
@@ -124,7 +125,7 @@ class NetworkIntake:
             require_finite(self.model, self._largest, batch, name, self.has_time)
         return batch, state
 
-    def are_sound(self, stacked: Batch) -> bool:
+    def are_valid(self, stacked: Batch) -> bool:
         """Whether batches of a shape that has been checked, one behind another, pass too."""
         try:
             self.checked(
@@ -157,7 +158,7 @@ class NetworkIntake:
             )
 
 
-class FunctionIntake:
+class FunctionChecker:
     """The same for an objective. Its batches are never padded, as it may read all they hold."""
 
     state = None
@@ -181,7 +182,7 @@ class FunctionIntake:
             )
         return batch, None
 
-    def are_sound(self, stacked: Any) -> bool:
+    def are_valid(self, stacked: Any) -> bool:
         return True
 
     def padded(self, batch: Any, state: None, is_last: bool, step: int = 0) -> tuple[Any, None]:
@@ -196,7 +197,7 @@ class FunctionIntake:
         return batch, None
 
 
-Intake = NetworkIntake | FunctionIntake
+Checker = NetworkChecker | FunctionChecker
 
 
 def rows_of(batch: Any) -> int:
