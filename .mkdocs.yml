@@ -4,16 +4,17 @@ theme:
   font: false
 nav:
   - First steps: index.md
+  - Coming from torch, Keras or flax: coming_from.md
   - The derivation: derivation.md
   - Layers: layers.md
-  - Networks and batches: networks.md
+  - Batches and losses: networks.md
   - Training: training.md
   - Loaders and large data: data.md
   - Recipes: recipes.md
   - Ways to the gradient: methods.md
   - Identifying a machine: identification.md
   - Looking inside a network: analysis.md
-  - Other frameworks: frameworks.md
+  - Working with other frameworks: frameworks.md
   - Examples and scores: examples.md
   - Performance: performance.md
   - Files and limits: files.md

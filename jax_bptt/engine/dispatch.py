@@ -76,7 +76,7 @@ class _Traced(NamedTuple):
 class _Loop(Lowerings):
     """The whole loop. It stays one operation until it is lowered, differentiated or mapped.
 
-    Making one raises an `Unsupported` if the kernel cannot run its forward pass.
+    Making one raises `Unsupported` if the kernel cannot run its forward pass.
     """
 
     can_be_split = True

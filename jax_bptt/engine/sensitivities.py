@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jax_bptt.engine.blocks import Blocks, Series
@@ -93,7 +92,7 @@ def total(system: System, summary: Callable[[Array, Array], Any]) -> Any:
 
     def add(sums: Any, y: Array, J: Array) -> Any:
         y, J = lax.collapse(y, 0, -1), lax.collapse(J, 0, -2)
-        return optax.tree.add(sums, summary(y, J)) if y.size else sums
+        return jax.tree.map(jnp.add, sums, summary(y, J)) if y.size else sums
 
     def group(count: int, first: Any, sums: Any) -> Any:
         own = jax.tree.map(lambda a: Series(a, first).block(count), rows)

@@ -37,7 +37,7 @@ def lagged_products(x: np.ndarray) -> np.ndarray:
 
 
 def has_structure(residuals: np.ndarray, signals: np.ndarray) -> bool:
-    """Whether any output's residuals follow from earlier ones, or from `signals` in a nonlinear way.
+    """Whether any output's residuals follow from earlier ones, or nonlinearly from `signals`.
 
     If not, they are noise, and no model will do better.
     """

@@ -69,7 +69,7 @@ def search_linear(
 def _choose(
     nested_fits: Sequence[Transfer], parts: Sequence[Segment], folds: np.ndarray
 ) -> tuple[Transfer, np.ndarray]:
-    """The simplest fit of one output that simulates about as well as any, and its held-out residuals.
+    """The simplest fit that simulates about as well as any, and its held-out residuals.
 
     A fit sees all the samples and chooses each initial state to suit them, which may hide a wrong
     model. A replay has only the warm-up, and is judged on a fold that the fit did not see.

@@ -95,7 +95,7 @@ class Search:
             self._each(self._continued, chosen, self._fits)
 
     def best(self) -> tuple[Trial, np.ndarray] | None:
-        """The ensemble, replayed on all the samples, and its members' residuals on held-out ones."""
+        """The ensemble, replayed on all the samples, and its members' held-out residuals."""
         if not self._fits:
             return None
         group = self._best_group()
@@ -232,7 +232,7 @@ class Search:
                 pool.shutdown(cancel_futures=True)
                 raise
             finally:
-                into += [f.result() for f in futures if not f.cancelled() and not f.exception()]
+                into.extend(f.result() for f in futures if not (f.cancelled() or f.exception()))
 
 
 def _ensemble(fits: Sequence[_Fit], folds: np.ndarray, most: int = 3) -> list[_Fit]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jax_bptt.engine import sensitivities
@@ -54,7 +53,7 @@ def normal_equations(
             return jax.jvp(residuals, (w,), (jnp.zeros_like(w).at[i].set(1),))[1]
 
         J = lax.map(column, jnp.arange(len(w)), batch_size=min(len(w), 64)).T
-        return optax.tree.add(sums, _products(residuals(w), J)), None
+        return jax.tree.map(jnp.add, sums, _products(residuals(w), J)), None
 
     return lax.scan(add_row, _products(w[:0], jnp.zeros((0, len(w)))), (batch, state, keys))[0]
 

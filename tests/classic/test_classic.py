@@ -129,8 +129,8 @@ def test_a_second_call_compiles_nothing_and_a_changed_activation_counts(caplog):
     W, x0, targets = np.full((1, 1), 0.5), np.ones(1), np.zeros((2, 1))
     first = classic.gradient(W, x0, targets, [0])
     with jax.log_compiles():
-        assert classic.gradient(W, x0, targets, [0]) == first
-    assert "Compiling" not in caplog.text
+        second = classic.gradient(W, x0, targets, [0])
+    assert "Compiling" not in caplog.text and second == first
     gains = [1.0]
 
     def f(z):

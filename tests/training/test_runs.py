@@ -312,11 +312,11 @@ def test_failed_writes_do_not_end_the_run(failures, tmp_path, monkeypatch, recwa
 
 def test_a_validation_copies_little_of_those_before():
     state = types.SimpleNamespace(train=types.SimpleNamespace(learned=None))
-    progress, rooms = Progress.start(state, 0), set()
+    progress, capacities = Progress.start(state, 0), set()
     for step in range(4096):
         progress = progress.scored([0.0], abs(step - 100)).after(state, np.zeros((1, 2)))
-        rooms.add(len(progress.scores.room))
-    assert progress.best[1:] == (100, 0, 3995) and sum(rooms) < 4096 * 4
+        capacities.add(len(progress.scores.buffer))
+    assert progress.best[1:] == (100, 0, 3995) and sum(capacities) < 4096 * 4
 
 
 @pytest.mark.parametrize("how", [{}, {"batch_size": 2}, {"stream": 3}])

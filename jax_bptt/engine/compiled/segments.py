@@ -26,7 +26,7 @@ from jax_bptt.engine.tracing import Step
 def solve_by_kernel(
     machine: Machine, for_gradient: bool, step: Step, x0: Arrays, u: Arrays, options: Options
 ) -> Arrays:
-    """The leaves of x(K), then those of y(1..K), or else an `Unsupported`."""
+    """The leaves of x(K), then those of y(1..K), or else it raises `Unsupported`."""
     whole, w = Recurrence.of(step, len(x0), options), list(step.fixed.values())
     translated = Translated(divide(whole), machine)
     widest = max((node.width for node in translated.forward.nodes()), default=1)

@@ -1,4 +1,4 @@
-"""From a step's equations to nodes. What has no rule here is an `Unsupported`."""
+"""From a step's equations to nodes. What has no rule here is `Unsupported`."""
 
 import functools
 import itertools
