@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -11,18 +12,27 @@ import pytest
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+def set_option(name, value):
+    """For this process, and for those that it starts."""
+    os.environ[name.upper()] = str(value)
+    jax.config.update(name, value)
+
+
 def pytest_configure(config):
     """The tests spend their time tracing and compiling tiny programs, so XLA is set to be quick.
 
     The quick tests are not optimised either. The examples and the docs' code run in processes of
-    their own, with the defaults that users have.
+    their own, with the flags that users have. Within one run, nothing is compiled twice.
     """
     is_old = jax.__version_info__ < (0, 11)
     flag = "use_fusion_emitters=false" if is_old else "opt_preset=FAST_COMPILE"
     os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_{flag} --xla_cpu_parallel_codegen_split_count=1")
-    quick = "1" if config.option.markexpr == "not slow" else "0"
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = quick
-    jax.config.update("jax_disable_most_optimizations", quick == "1")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        set_option("jax_compilation_cache_dir", cache.name)
+    set_option("jax_persistent_cache_min_compile_time_secs", 0.0)
+    set_option("jax_disable_most_optimizations", config.option.markexpr == "not slow")
 
 
 def pytest_collection_finish():

@@ -7,10 +7,13 @@ import optax
 
 from jax_bptt import classic
 from jax_bptt.cli.report import describe
+from jax_bptt.engine.kernel import machine
+from jax_bptt.engine.kernel.nodes import Unsupported
 from jax_bptt.identification.identify import identify
 from jax_bptt.identification.plant import Scores
 from jax_bptt.layers.cells.gru import GRU
 from jax_bptt.layers.stateless import Dense
+from jax_bptt.methods.bptt import BPTT
 from jax_bptt.network.batch import Batch
 from jax_bptt.network.model import Network
 from jax_bptt.training.fit import fit
@@ -44,6 +47,17 @@ def narma(random: np.random.Generator, count: int, steps: int) -> tuple[np.ndarr
     return u, y
 
 
+def _fastest_method() -> BPTT:
+    """The default would choose the same, but would not say so."""
+    try:
+        machine.host()
+    except Unsupported as reason:
+        print(f"The loop over time runs as a scan. There is no native kernel: {reason}.")
+        return BPTT(kernel=False)
+    print("The loop over time runs as native code.")
+    return BPTT(kernel=True)
+
+
 def _learn_narma(random: np.random.Generator) -> None:
     (u, y), (test_u, test_y) = narma(random, 512, 120), narma(random, 64, 120)
 
@@ -57,7 +71,8 @@ def _learn_narma(random: np.random.Generator) -> None:
     model, steps = Network(GRU(32), Dense(1)), 3000
     rate = optax.cosine_decay_schedule(2e-2, steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adam(rate))
-    run = fit(model, Batch(scaled(u, u), scaled(y, y)), optimizer, steps, batch_size=16)
+    data = Batch(scaled(u, u), scaled(y, y))
+    run = fit(model, data, optimizer, steps, batch_size=16, method=_fastest_method())
     network = model.apply(run.params, scaled(test_u, u))[0][:, _SETTLING:] * y.std() + y.mean()
     linear = recent(test_u) @ np.linalg.lstsq(recent(u), y[:, _SETTLING:].ravel())[0]
     print("Held-out error, as a share of the output's standard deviation:")
