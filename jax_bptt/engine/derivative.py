@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Var
 
 from jax_bptt.engine.graph import is_continuous
-from jax_bptt.engine.linear import jvp_by, linear_map
+from jax_bptt.engine.linear import linear_map, partial_jvp
 from jax_bptt.engine.recurrence import Arrays, Recurrence
 from jax_bptt.engine.reference import plain_scan
 
@@ -81,7 +81,7 @@ def _solve_jvp(solver: Solver, primals: Any, tangents: Any) -> Any:
 
     def sensitivities(point: Arrays, directions: Arrays) -> Arrays:
         """Solve from the right, forward in time."""
-        return jvp_by(plain, point[:n], dict(zip(active, directions)))[1]
+        return partial_jvp(plain, point[:n], dict(zip(active, directions)))[1]
 
     def adjoint(point: Arrays, cotangents: list[Any]) -> Arrays:
         """Solve from the left, backward in time."""
@@ -138,4 +138,4 @@ def _with_derivative_of(
 def _with_derivative_of_jvp(function: Callable[..., Arrays], primals: Any, tangents: Any) -> Any:
     """The values stay `results`. Under `vmap`, the function's may have their batch elsewhere."""
     active = {i: t for i, t in enumerate(tangents[0]) if _is_nonzero(t)}
-    return _with_derivative_of(function, *primals), jvp_by(function, primals[0], active)[1]
+    return _with_derivative_of(function, *primals), partial_jvp(function, primals[0], active)[1]

@@ -15,7 +15,7 @@ from jax_bptt.engine.compiled.segments import solve_by_kernel
 from jax_bptt.engine.kernel import machine
 from jax_bptt.engine.kernel.machine import Machine
 from jax_bptt.engine.kernel.nodes import Unsupported
-from jax_bptt.engine.linear import jvp_by
+from jax_bptt.engine.linear import partial_jvp
 from jax_bptt.engine.lowering import Flags, Lowerings, pruned
 from jax_bptt.engine.plan import Options, do_without
 from jax_bptt.engine.recurrence import Arrays
@@ -66,8 +66,8 @@ class _Traced(NamedTuple):
         (closure, x0, u), jaxpr = self.groups(operands), self.jaxpr
         unchanged = {i: x for i, x in enumerate(x0) if jaxpr.outvars[i] is jaxpr.invars[i]}
         step = prepare(jaxpr, closure, len(x0), unchanged, stays=stays)
-        active = [x for i, x in enumerate(x0) if i not in unchanged]
-        results = list(solve(step, active, u, self.options))
+        changing = [x for i, x in enumerate(x0) if i not in unchanged]
+        results = list(solve(step, changing, u, self.options))
         for i, x in unchanged.items():
             results.insert(i, x)
         return results
@@ -89,7 +89,9 @@ class _Loop(Lowerings):
         super().__init__(functools.partial(pruned, forward), traced.by_scans, traced.plainly, types)
 
     def jvp(self, operands: Sequence[Any], active: dict[int, Any]) -> Any:
-        return jvp_by(functools.partial(self._traced.by_kernel, self._host, True), operands, active)
+        return partial_jvp(
+            functools.partial(self._traced.by_kernel, self._host, True), operands, active
+        )
 
     def mapped(self, operands: Sequence[Any], batched: Flags) -> Arrays:
         """The mapped axis becomes the rows of one call if it can, and a call each otherwise."""

@@ -38,7 +38,9 @@ def _apply(*operands: Any, apply: Map, count: int, **_: Any) -> list[Any]:
     return apply(list(operands[:count]), list(operands[count:]))
 
 
-def jvp_by(function: Callable[..., Any], arguments: Sequence[Any], active: dict[int, Any]) -> Any:
+def partial_jvp(
+    function: Callable[..., Any], arguments: Sequence[Any], active: dict[int, Any]
+) -> Any:
     """`jax.jvp` by some of the arguments: `active` has their tangents by position."""
 
     def of_active(*values: Any) -> Any:
@@ -50,7 +52,7 @@ def jvp_by(function: Callable[..., Any], arguments: Sequence[Any], active: dict[
 
 def _jvp(operands: Any, tangents: Any, **params: Any) -> Any:
     active = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    return jvp_by(functools.partial(_apply, **params), operands, active)
+    return partial_jvp(functools.partial(_apply, **params), operands, active)
 
 
 def _transpose(cotangents: Any, *operands: Any, transpose: Map, count: int, **_: Any) -> Any:

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun, set_current_tr
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jax_bptt.engine.linear import jvp_by
+from jax_bptt.engine.linear import partial_jvp
 
 Function = Callable[..., list[Any]]
 Flags = Sequence[bool]
@@ -46,8 +46,8 @@ class Lowerings:
         return _either.bind(*operands, lowerings=self, needed=(True,) * len(self.types))
 
     def jvp(self, operands: Sequence[Any], active: dict[int, Any]) -> Any:
-        """As `jvp_by`."""
-        return jvp_by(self.portable, operands, active)
+        """As `partial_jvp`."""
+        return partial_jvp(self.portable, operands, active)
 
     def mapped(self, operands: Sequence[Any], batched: Flags) -> list[Array]:
         """The results for each entry on the first axis of the `batched` operands."""

@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jax_bptt.engine.graph import PRODUCTS, aval, evaluate, is_continuous
 from jax_bptt.engine.layout import inlined
-from jax_bptt.engine.linear import jvp_by
+from jax_bptt.engine.linear import partial_jvp
 
 _SUMS = """
     add add_any sub neg reduce_sum cumsum broadcast_in_dim reshape squeeze transpose rev slice split
@@ -30,7 +30,9 @@ def trace_rule(eqn: JaxprEqn) -> ClosedJaxpr | None:
     ins = [i for i in ins if i >= eqn.params["num_consts"]]
 
     def forward(operands: list[Any], tangents: list[Any]) -> Any:
-        results, changes = jvp_by(lambda *x: evaluate(eqn, x), operands, dict(zip(ins, tangents)))
+        results, changes = partial_jvp(
+            lambda *x: evaluate(eqn, x), operands, dict(zip(ins, tangents))
+        )
         return results, [changes[i] for i in outs]
 
     def reverse(operands: list[Any], cotangents: list[Any]) -> Any:

@@ -143,10 +143,10 @@ def _spikes(data: Dataset) -> Iterator[str]:
         if places := [spike[:2] for spike in data.spikes if spike[2] == i]:
             number, row = places[0]
             which = f" of recording {number}" * (len(data.recordings) > 1)
-            more = f", and in {len(places) - 1} more" * (len(places) > 1)
+            more = f", and {len(places) - 1} more" * (len(places) > 1)
             yield (
-                f"{name} has a spike in sample {row}{which}{more}. Spikes are left out of the "
-                "fit and of the held-out error, but they count in a replay."
+                f"{name} has a spike {row} samples after the start{which}{more}. Spikes are left "
+                "out of the fit and of the held-out error, but they count in a replay."
             )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy
 
 from jax_bptt.identification import recordings
 from jax_bptt.identification.excitation import FEW_MOVES, Excitation
-from jax_bptt.identification.recordings import Recording, Scaling, Segment
+from jax_bptt.identification.recordings import Scaling, Segment
+from jax_bptt.identification.spikes import glitches
 
 LEAST_SAMPLES, MOST_SAMPLES = 40, 2**17
 MOST_INPUTS, MOST_OUTPUTS = 32, 8
@@ -41,7 +41,7 @@ class Dataset:
         _require_few_columns(*map(len, self.labels))
         self.spikes, whole = list[tuple[int, ...]](), list[Segment]()
         for number, recording in enumerate(self.recordings):
-            spikes = _spikes(recording)
+            spikes = glitches(recording)
             self.spikes += [(number, *place) for place in np.argwhere(spikes).tolist()]
             cleared = recording._replace(y=np.where(spikes, np.nan, recording.y))
             whole += recordings.segments(cleared)
@@ -66,34 +66,6 @@ class Dataset:
 
 def _numbered(side: str, count: int) -> list[str]:
     return [f"{side} {i}" for i in range(count)] if count > 1 else [f"The {side.lower()}"]
-
-
-def _spikes(recording: Recording) -> np.ndarray:
-    """Where an output has a glitch. Under a squared error, one can outweigh all other samples.
-
-    A fast machine answers a jump or a pulse in an input with a spike, so those do not count.
-    """
-    has_pulses = any(_stands_out(column).any() for column in recording.u.T)
-    u = np.ma.masked_invalid(recording.u)
-    if has_pulses or not u.count():
-        return np.zeros(recording.y.shape, bool)
-    changes = abs(np.ma.diff(u, axis=0, prepend=u[:1]))
-    limits = np.maximum(0.15 * u.ptp(0), 10 * np.ma.median(changes, 0))
-    jumps = (changes > limits[None]).filled(False).any(1)
-    follows_jump = np.convolve(jumps, np.ones(3))[: len(u)] > 0
-    return np.column_stack([_stands_out(column) & ~follows_jump for column in recording.y.T])
-
-
-def _stands_out(column: np.ndarray) -> np.ndarray:
-    """Up to three samples in a row that leave the others, far more than any nearby sample does."""
-    found, known = np.zeros(len(column), bool), ~np.isnan(column)
-    if (x := column[known]).size >= LEAST_SAMPLES:
-        smooth = scipy.ndimage.median_filter(x, 7, mode="mirror")
-        height = abs(x - smooth)
-        nearby = scipy.ndimage.maximum_filter(height, footprint=abs(np.arange(-9, 10)) > 2)
-        usual = np.maximum(nearby, 2 * np.quantile(height, 0.9))
-        found[known] = (height > 5 * usual) & (height > 0.25 * np.ptp(smooth))
-    return found
 
 
 def _require_few_columns(inputs: int, outputs: int) -> None:

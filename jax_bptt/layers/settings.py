@@ -1,6 +1,5 @@
 """Checks of the settings that a layer is made with."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -8,15 +7,16 @@ import numpy as np
 
 def checked_count(name: str, n: Any, least: int = 1) -> int:
     """A whole number, as a Python int."""
-    if isinstance(n, bool) or not hasattr(n, "__index__") or n < least:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < least:
         raise ValueError(f"{name} must be a whole number of {least} or more, but got {n!r}.")
-    return operator.index(n)
+    return int(n)
 
 
 def require_count(owner: object, name: str, least: int = 1) -> None:
     """Check such a setting, and store it as a Python int."""
-    label = f"{type(owner).__name__}: {name}"
-    object.__setattr__(owner, name, checked_count(label, getattr(owner, name), least))
+    label, value = f"{type(owner).__name__}: {name}", getattr(owner, name)
+    value = value.item() if getattr(value, "shape", None) == () else value
+    object.__setattr__(owner, name, checked_count(label, value, least))
 
 
 def require_options(layer: Any) -> None:

@@ -97,7 +97,7 @@ def is_built_in(thing: Any) -> bool:
     )
 
 
-def own(thing: Any, use: Callable[..., Any], *arguments: Any) -> UserCode:
+def user_code(thing: Any, use: Callable[..., Any], *arguments: Any) -> UserCode:
     """The thing, known by what `use(thing, *arguments)` computes for arguments of these types."""
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple((jnp.shape(x), jax.typeof(x).dtype) for x in leaves)
@@ -117,7 +117,7 @@ def meaning_of_model(model: Chain, params: Params, inputs: Any) -> tuple[Any, ..
 
     def of(layer: Layer, weights: Params, kind: Any, size: Size) -> Hashable | UserCode:
         types = input_types(layer, size, working_dtype(params), kind, shape_of(inputs))
-        return layer if is_built_in(layer) else own(layer, _all_uses, weights, types)
+        return layer if is_built_in(layer) else user_code(layer, _all_uses, weights, types)
 
     sizes = shapes.shapes_of(model, shapes.size_of(inputs)).sizes
     return tuple(map(of, model.layers, params, model.kinds("features")[1:], sizes))

@@ -17,7 +17,7 @@ from jax_bptt.layers.contexts import Params, State, shape_of
 from jax_bptt.losses import squared_error
 from jax_bptt.network import scoring, shapes
 from jax_bptt.network.batch import Batch, as_batch
-from jax_bptt.network.compiling import meaning_of_model, own
+from jax_bptt.network.compiling import meaning_of_model, user_code
 from jax_bptt.network.forward import as_system, row_keys
 from jax_bptt.network.inputs import checked_inputs
 from jax_bptt.network.model import Network, checked_method
@@ -86,7 +86,7 @@ class Objective:
         loss, penalty = scoring.meaning_of_loss(self.loss, output, target), None
         if self.penalty is not None:
             state = shapes.shapes_of(self.model, shapes.size_of(batch.inputs)).state
-            penalty = own(self.penalty, _of_one_row, params, state)
+            penalty = user_code(self.penalty, _of_one_row, params, state)
         layers = meaning_of_model(self.model, params, batch.inputs)
         return loss, penalty, *layers, self.method, self.mesh
 

@@ -14,7 +14,7 @@ from jax_bptt.engine.graph import walk
 from jax_bptt.losses import binary_cross_entropy, cross_entropy, squared_error
 from jax_bptt.metrics import accuracy
 from jax_bptt.network import batch as checks
-from jax_bptt.network.compiling import is_built_in, own
+from jax_bptt.network.compiling import is_built_in, user_code
 from jax_bptt.network.snapshots import cached_by_snapshot
 
 _BINARY = "binary_cross_entropy"
@@ -202,7 +202,7 @@ def _gives_nan(loss: Loss, output_shape: tuple[int, ...], d: np.ndarray, suspect
 
 def meaning_of_loss(loss: Loss, output: Any, target: Any) -> Any:
     """For one step's output and target of these types."""
-    return loss if is_built_in(loss) else own(loss, _one_step, output, target)
+    return loss if is_built_in(loss) else user_code(loss, _one_step, output, target)
 
 
 def _one_step(loss: Loss, output: Array, target: Array) -> Array:

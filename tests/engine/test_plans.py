@@ -51,7 +51,7 @@ def spy(monkeypatch, module, name):
 
 # The cell, rows, steps, whether through `apply`, and (saves products, checkpoints).
 SCANS = {
-    "narrow": (jb.GRU(16), 1, 701, False, (True, False)),
+    "one small row": (jb.GRU(16), 1, 701, False, (True, False)),
     "one wide row": (jb.LSTM(200), 1, 331, False, (True, False)),
     "saving": (jb.LSTM(64), 16, 101, False, (True, False)),
     "repeating": (jb.LSTM(128), 48, 223, False, (False, False)),

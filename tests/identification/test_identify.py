@@ -145,7 +145,7 @@ def test_an_integrator_rests_at_a_steady_speed():
     assert_close(np.diff(plant.simulate(np.full(20, 0.5))), np.full(19, 0.5), 0.02)
 
 
-@pytest.mark.parametrize(("rows", "value"), [([300], -999), ([20, 21, 500], 0), ([599], 80)])
+@pytest.mark.parametrize(("rows", "value"), [([300], -999), ([20, 21, 25, 500], 0), ([599], 80)])
 def test_a_glitch_in_a_sensor_is_left_out_and_named(rows, value):
     u = np.repeat([0, 50.0], [40, 560])
     y = plants.noisy(20 + 0.7 * plants.lag(u, 60, 4), 0.005)
@@ -153,14 +153,30 @@ def test_a_glitch_in_a_sensor_is_left_out_and_named(rows, value):
     plant = identify(u, y)
     linear = plant.linearize(0)
     assert abs(linear.gain - 0.7) < 0.003 and abs(linear.time_constants[0] - 60) < 1
-    assert plant.held_out.rmse < 0.1 and f"spike in sample {rows[0]}" in plant.cautions[-1]
+    assert plant.held_out.rmse < 0.1 and f"spike {rows[0]} samples after" in plant.cautions[-1]
 
 
 def test_a_quick_response_is_no_glitch():
     step, pulse = np.arange(500) >= 100, np.arange(500) == 100
     ringing = plants.run(lambda x, u: (u - 0.8 * x[1], x[0]), (0, 0), step)[:, 0]
-    for u, y in [(step, np.roll(pulse, 1)), (pulse, np.roll(pulse, 30)), (step, ringing)]:
-        assert not Dataset(1.0 * u, plants.noisy(1.0 * y)).spikes
+    steps = np.random.default_rng(0).uniform(0, 1, 20).repeat(50)
+    late = np.roll(np.diff(steps, prepend=steps[0]), 5)
+    for u, y in [
+        (step, np.roll(pulse, 1) + plants.lag(1.0 * step, 30)),
+        (pulse, np.roll(pulse, 30)),
+        (step, ringing),
+        (steps, late),
+        (steps, late + plants.lag(steps, 20)),
+    ]:
+        assert not Dataset(1.0 * u, plants.noisy(1.0 * y, 0.005)).spikes
+
+
+def test_glitches_are_found_under_inputs_that_jump_all_the_time():
+    random = np.random.default_rng(0)
+    u = np.column_stack([random.random(900) > 0.5, random.random(900) > 0.99]) * 1.0
+    y = plants.noisy(plants.lag(u[:, 0], 10))
+    y[[100, 105, 400, 700]] = 50
+    assert [row for _, row, _ in Dataset(u, y).spikes] == [100, 105, 400, 700]
 
 
 @pytest.mark.slow

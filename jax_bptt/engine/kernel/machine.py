@@ -43,7 +43,7 @@ class Machine(NamedTuple):
 
 
 def host() -> Machine:
-    """This machine, or `Unsupported` if it cannot run a kernel."""
+    """This machine. It raises `Unsupported` if the machine cannot run a kernel."""
     if (backend := jax.default_backend()) != "cpu":
         raise Unsupported(f"it runs on a CPU only, and JAX's default device is a {backend}")
     processor, devices = _processor(), jax.sharding.get_abstract_mesh().size or 1

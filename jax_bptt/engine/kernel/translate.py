@@ -162,7 +162,7 @@ class Translator:
 
     def _rearrange(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         name, kind = eqn.primitive.name, operands[0].kind
-        axes, rearranges = LAYOUT_RULES[name](eqn)
+        axes, rearrangements = LAYOUT_RULES[name](eqn)
 
         def fits(x: Value) -> bool:
             """A number to pad with is of another kind, but a sum takes none but zero."""
@@ -171,7 +171,7 @@ class Translator:
 
         if not all(map(fits, operands)) or (self._has_row_axis(operands[0]) and 0 in axes):
             raise _mixes_rows(name)
-        return [rearranged(self.nodes, operands, rearrange, kind) for rearrange in rearranges]
+        return [rearranged(self.nodes, operands, rearrange, kind) for rearrange in rearrangements]
 
     def _reduce(self, eqn: JaxprEqn, x: Value) -> Value:
         name, dtype, axes = eqn.primitive.name, _dtype(eqn.invars[0]), list(eqn.params["axes"])
