@@ -21,8 +21,8 @@ def set_option(name, value):
 def pytest_configure(config):
     """The tests spend their time tracing and compiling tiny programs, so XLA is set to be quick.
 
-    The quick tests are not optimised either. The examples and the docs' code run in processes of
-    their own, with the flags that users have. Within one run, nothing is compiled twice.
+    The quick tests are not optimised either. The demo runs with the flags that users have.
+    Within one run, nothing is compiled twice.
     """
     is_old = jax.__version_info__ < (0, 11)
     flag = "use_fusion_emitters=false" if is_old else "opt_preset=FAST_COMPILE"

@@ -101,9 +101,9 @@ def host_or_skip():
         pytest.skip(f"no kernel here: {obstacle}")
 
 
-def run_python(*arguments, **options):
-    """As a user would, without the suite's settings."""
-    settings = "JAX_DISABLE", "JAX_NUM", "XLA_FLAGS"
+def run_python(*arguments, default_flags=False, **options):
+    """As a user would, with one device and optimised code."""
+    settings = "JAX_DISABLE", "JAX_NUM", *["XLA_FLAGS"] * default_flags
     env = {k: v for k, v in os.environ.items() if not k.startswith(settings)}
     done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, **options)
     assert done.returncode == 0, done.stderr.decode()

@@ -133,7 +133,7 @@ def test_each_example_runs_briefly(name, request, tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_beats_its_baselines(tmp_path):
-    said = run_python("-m", "jax_bptt", "demo", cwd=tmp_path)
+    said = run_python("-m", "jax_bptt", "demo", default_flags=True, cwd=tmp_path)
     network, linear = map(float, re.findall(r"^  (?:GRU|linear in).* (\S+)$", said, re.MULTILINE))
     assert "check passed" in said and network < linear / 2
     assert float(re.search(r"fresh recording: .* fit (\S+)%", said)[1]) > 95
