@@ -85,17 +85,25 @@ def gradient(
     W: ArrayLike, x0: ArrayLike, targets: ArrayLike, observed: Nodes, f: Elementwise = jnp.tanh
 ) -> Array:
     """dE/dW = -sum_k D(k-1) delta(k)^T x(k-1)^T, as one matrix product."""
+    return _loss_and_gradient(W, x0, targets, observed, f)[1]
+
+
+def _loss_and_gradient(
+    W: ArrayLike, x0: ArrayLike, targets: ArrayLike, observed: Nodes, f: Elementwise
+) -> tuple[Array, Array]:
     weights, start = terms.network(W, x0)
     targets, nodes = jnp.atleast_1d(jnp.asarray(targets)), terms.indices(observed, len(start))
-    return _gradient(weights, start, targets, observed=nodes, f=f)
+    return _both_passes(weights, start, targets, observed=nodes, f=f)
 
 
 @terms.compiled("observed")
-def _gradient(W: Array, x0: Array, targets: Array, observed: Nodes, f: Elementwise) -> Array:
+def _both_passes(
+    W: Array, x0: Array, targets: Array, observed: Nodes, f: Elementwise
+) -> tuple[Array, Array]:
     states = forward(W, x0, len(targets), f)
     delta, before = adjoint(W, x0, states, targets, observed, f), terms.previous(x0, states)
     chex.assert_equal_shape([delta, before])
-    return -(terms.slopes(W, before, f) * delta).T @ before
+    return loss(states, targets, observed), -(terms.slopes(W, before, f) * delta).T @ before
 
 
 def train_step(
@@ -120,7 +128,7 @@ def train_step(
 
         # Line searches, as in optax.lbfgs, differentiate E. They get the adjoint too.
         E.defjvps(lambda dW, _, W: jnp.sum(gradient(W, x0, targets, observed, f) * dW))
-        value, grad = E(W), gradient(W, x0, targets, observed, f)
+        value, grad = _loss_and_gradient(W, x0, targets, observed, f)
         updates, opt_state = update(grad, opt_state, W, value=value, grad=grad, value_fn=E)
         return jnp.asarray(optax.apply_updates(W, updates)), opt_state, value
 

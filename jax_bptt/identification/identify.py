@@ -50,8 +50,9 @@ def identify(
             raise Interrupted("there is no model yet") from None
         search = Search(data.parts, linear, data.moves, seed, bar)
         try:
-            signals = judging.signals(data.parts, linear.trial.base)
-            if data.could_show_nonlinearity and has_structure(linear.trial.residuals, signals):
+            if data.could_show_nonlinearity and has_structure(
+                linear.trial.residuals, judging.signals(data.parts, linear.trial.base)
+            ):
                 bar.set_description("nonlinear models")
                 notes += [] if search.run(quick) else [cautions.TOO_LARGE]
                 search.finish()

@@ -205,8 +205,10 @@ class Search:
         return _cost(_ensemble(fits, self._folds), self._folds) if fits else math.inf
 
     def _leaves_structure(self) -> bool:
+        if not self._fits:
+            return True
         signals = judging.signals(self._parts, self._linear.trial.base)
-        return not self._fits or has_structure(self._held_out(), signals)
+        return has_structure(self._held_out(), signals)
 
     def _seconds(self, size: int, hidden: int, inputs: int, fits: int) -> float:
         """About what these fits take on two cores. No clock is read, so a seed gives one model."""
